@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The extra that each benchmark needs, where it is not `bench`.
+EXTRA_step := peers
+EXTRA_convergence := peers
+EXTRA_moore_minigrid := minigrid
+
+.PHONY: demo test check bench
+.PRECIOUS: $(VENV)/.extra-%
+
+demo: $(VENV)/.extra-demo
+	@$(BIN)/python -m stiefax.demo $(ARGS)
+
+test: $(VENV)/.extra-test
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+check: $(VENV)/.extra-check
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(if $(NAME),$(VENV)/.extra-$(or $(EXTRA_$(NAME)),bench))
+	$(if $(NAME),,$(error Name a benchmark, as in: make bench NAME=step ARGS=--quick))
+	$(BIN)/python -m benchmarks.$(NAME) $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.extra-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@

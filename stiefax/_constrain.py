@@ -1,0 +1,146 @@
+"""Applies a mask: to an optimiser, and to the parameters' initial values."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from stiefax import _checks, _leafwise, _linalg, _masks, _sharding, _trees
+from stiefax._layout import Reading
+from stiefax._masks import Mask
+from stiefax._orthogonalize import polar_factor
+from stiefax._trees import PyTree
+
+
+class ConstrainState(NamedTuple):
+    stiefel: optax.OptState
+    other: optax.OptState
+    # {signature: None} at each selected leaf. As structure it can be read under `jit`.
+    selection: PyTree
+
+
+def constrain(
+    stiefel: optax.GradientTransformation,
+    other: optax.GradientTransformation,
+    mask: Mask,
+) -> optax.GradientTransformationExtraArgs:
+    """Sends the selected leaves to `stiefel`, as matrices, and the rest to `other`.
+
+    Args:
+      stiefel: an optimiser that ends in a retraction, such as `cayley_sgd`.
+      other: any Optax optimiser, or another `constrain`.
+      mask: a glob over `/`-joined paths, a list of globs, a dict from glob to
+        layout, a pytree (or prefix tree) of layouts, or a function from the
+        parameters to one of these. A layout is `False`, `True`, `"conv"`, `"stack"`
+        or a `Layout`.
+
+    Examples:
+      >>> import jax.numpy as jnp, optax, stiefax
+      >>> params = {"kernel": jnp.eye(3, 2), "bias": jnp.zeros(2)}
+      >>> tx = stiefax.constrain(stiefax.cayley_sgd(0.1), optax.sgd(0.1), "kernel")
+      >>> gradients = optax.tree.ones_like(params)
+      >>> updates, _ = tx.update(gradients, tx.init(params), params)
+      >>> print(updates["bias"])
+      [-0.1 -0.1]
+    """
+    _checks.transformation("stiefel", stiefel)
+    _checks.transformation("other", other)
+    on_selected = optax.with_extra_args_support(stiefel)
+    on_rest = optax.with_extra_args_support(other)
+
+    def init(params: PyTree) -> ConstrainState:
+        # `optax.tree_map_params` probes with a placeholder that has no leaves.
+        readings = _masks.resolve(mask, params) if jax.tree.leaves(params) else {}
+        selected, rest = _split(params, readings)
+        selection = {
+            path: {reading.signature: None} for path, reading in readings.items()
+        }
+        return ConstrainState(
+            stiefel=on_selected.init(selected),
+            other=on_rest.init(rest),
+            selection=_trees.rebuild(params, selection),
+        )
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, ConstrainState]:
+        _checks.params_given(params)
+        readings = _masks.resolve(mask, params)
+        _check_selection(state.selection, readings)
+        points, gradients = _trees.by_path(params), _trees.by_path(updates)
+        _checks.gradients_match(
+            {path: gradients[path] for path in readings if path in gradients},
+            {path: points[path] for path in readings},
+        )
+        selected_params, rest_params = _split(params, readings)
+        selected, rest = _split(updates, readings)
+        selected, stiefel_state = on_selected.update(
+            selected, state.stiefel, selected_params, **extra_args
+        )
+        rest, other_state = on_rest.update(rest, state.other, rest_params, **extra_args)
+        changes = _trees.by_path(rest) | {
+            path: readings[path].to_leaf(matrices, points[path])
+            for path, matrices in _trees.by_path(selected).items()
+        }
+        state = ConstrainState(stiefel_state, other_state, state.selection)
+        return _trees.rebuild(updates, changes), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def orthonormalize(params: PyTree, mask: Mask = None) -> PyTree:
+    """Moves each selected leaf to the nearest orthonormal one, its polar factor.
+
+    A leaf keeps its dtype and sharding. Where its rank is deficient, the missing
+    directions are filled in arbitrarily.
+
+    Args:
+      params: a pytree, or one array.
+      mask: as in `constrain`. `None` reads every leaf as `"stack"`.
+
+    Examples:
+      >>> import jax.numpy as jnp, stiefax
+      >>> print(stiefax.orthonormalize(jnp.array([[3.0], [4.0]])).T.round(3))
+      [[0.6 0.8]]
+    """
+    readings = _masks.resolve(mask, params)
+    leaves = _trees.by_path(params)
+    selected = _leafwise.matrices(_split(params, readings)[0])
+    for path, matrices in _leafwise.map_matrices(_nearest, selected).items():
+        leaf = leaves[path]
+        matrices = matrices.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
+        leaves[path] = _sharding.placed_like(
+            readings[path].to_leaf(matrices, leaf), leaf
+        )
+    return _trees.rebuild(params, leaves)
+
+
+def _nearest(matrices: Array) -> Array:
+    largest = jax.lax.stop_gradient(_linalg.largest_entry(matrices))
+    polar = polar_factor(
+        _linalg.scale(1 / jnp.where(largest > 0, largest, 1), matrices)
+    )
+    return _linalg.polish(polar)
+
+
+def _split(tree: PyTree, readings: dict[str, Reading]) -> tuple[PyTree, PyTree]:
+    """The selected leaves as matrices, and the rest, each with gaps for the other."""
+    rest = _trees.by_path(tree)
+    selected = {
+        path: reading.to_matrices(rest.pop(path)) for path, reading in readings.items()
+    }
+    return (
+        _trees.rebuild(tree, selected, gap=optax.MaskedNode()),
+        _trees.rebuild(tree, rest, gap=optax.MaskedNode()),
+    )
+
+
+def _check_selection(selection: PyTree, readings: dict[str, Reading]) -> None:
+    keys = (path.rpartition("/") for path in _trees.by_path(selection, _trees.is_gap))
+    _checks.state_matches(
+        {path: key for path, _, key in keys if key.startswith("shape=")},
+        {path: reading.signature for path, reading in readings.items()},
+        holds="the reading",
+    )

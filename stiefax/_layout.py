@@ -1,0 +1,157 @@
+"""How a leaf is read as a batch of matrices, and written back."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from stiefax import _checks, _sharding, _trees
+
+Axes = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Says which axes of a leaf are a matrix's columns, and which are a batch.
+
+    The remaining axes are the rows. A matrix with fewer rows than columns gets
+    orthonormal rows.
+
+    Attributes:
+      columns: the axis or axes that are merged into the columns.
+      batch: the axis or axes along which the matrices are independent.
+
+    Examples:
+      >>> import jax.numpy as jnp, stiefax
+      >>> query = jnp.ones((16, 2, 4))  # features, heads, features of a head
+      >>> query = stiefax.orthonormalize(query, stiefax.Layout(columns=(-2, -1)))
+      >>> print(stiefax.orthogonality_error(query.reshape(16, 8)) < 1e-5)
+      True
+    """
+
+    columns: int | Sequence[int] = -1
+    batch: int | Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("columns", "batch"):
+            value = getattr(self, name)
+            if not all(isinstance(axis, numbers.Integral) for axis in _axes(value)):
+                raise ValueError(
+                    f"Layout got {name}={value!r}. Give an axis, or a tuple of axes."
+                )
+            if isinstance(value, list | range):
+                object.__setattr__(self, name, tuple(value))
+
+
+LayoutLike = bool | Literal["conv", "stack"] | Layout
+
+
+def _axes(value: Any) -> Axes:
+    return tuple(value) if isinstance(value, list | tuple | range) else (value,)
+
+
+class Reading(NamedTuple):
+    """A layout applied to a leaf's shape."""
+
+    shape: Axes
+    batch: Axes
+    rows: Axes
+    columns: Axes
+
+    @property
+    def order(self) -> Axes:
+        return self.batch + self.rows + self.columns
+
+    @property
+    def groups(self) -> tuple[Axes, ...]:
+        """The leaf's axes that make up each axis of the matrices."""
+        return (*((axis,) for axis in self.batch), self.rows, self.columns)
+
+    @property
+    def matrix_shape(self) -> Axes:
+        return tuple(
+            math.prod(self.shape[axis] for axis in group) for group in self.groups
+        )
+
+    @property
+    def signature(self) -> str:
+        """The reading as text. It is a key in checkpoints: do not change its form."""
+        return " ".join(
+            f"{name}={','.join(map(str, getattr(self, name)))}"
+            for name in ("shape", "batch", "rows", "columns")
+        )
+
+    def describe(self) -> str:
+        *batch, rows, columns = self.matrix_shape
+        return (
+            f"{math.prod(batch)} of {rows}x{columns}" if batch else f"{rows}x{columns}"
+        )
+
+    def to_matrices(self, leaf: Array) -> Array:
+        if self._is_plain():
+            return leaf
+        spec = _sharding.explicit_spec(leaf) or (None,) * len(self.shape)
+        merged = tuple(
+            _sharding.merge(spec[axis] for axis in group) for group in self.groups
+        )
+        return _sharding.with_auto_axes(
+            lambda leaf: jnp.transpose(leaf, self.order).reshape(self.matrix_shape),
+            lambda _: merged,
+            leaf,
+        )
+
+    def to_leaf(self, matrices: Array, like: Array | None = None) -> Array:
+        """The inverse of `to_matrices`, sharded as `like` is."""
+        if self._is_plain():
+            return matrices
+        unmerged = [self.shape[axis] for axis in self.order]
+        back = [self.order.index(axis) for axis in range(len(self.shape))]
+        return _sharding.with_auto_axes(
+            lambda matrices: matrices.reshape(unmerged).transpose(back),
+            lambda _: () if like is None else _sharding.explicit_spec(like) or (),
+            matrices,
+        )
+
+    def _is_plain(self) -> bool:
+        return self.groups == tuple((axis,) for axis in range(len(self.shape)))
+
+
+def is_layout(value: Any) -> bool:
+    return isinstance(value, bool | Layout) or (
+        isinstance(value, str) and value in ("conv", "stack")
+    )
+
+
+def read(path: str, leaf: Any, layout: LayoutLike) -> Reading:
+    """Applies a layout to a leaf, or says why it does not fit."""
+    _checks.matrix_leaf(path, leaf)
+    rank = len(leaf.shape)
+    if layout is True and rank > 2:
+        raise ValueError(
+            f"{_trees.describe(path, leaf)}, which can be read as a matrix in more than "
+            f'one way. Give it a layout: "conv" for {read(path, leaf, "conv").describe()}, '
+            f'"stack" for {read(path, leaf, "stack").describe()}, or stiefax.Layout(...).'
+        )
+    if not isinstance(layout, Layout):
+        layout = Layout(batch=range(rank - 2) if layout == "stack" else ())
+
+    columns, batch = _axes(layout.columns), _axes(layout.batch)
+    named = {axis % rank for axis in columns + batch}
+    if not all(-rank <= axis < rank for axis in columns + batch):
+        problem = f"names an axis that it lacks. Use axes from {-rank} to {rank - 1}"
+    elif len(named) < len(columns + batch):
+        problem = "names an axis twice. Name each axis once"
+    elif not columns or len(named) == rank:
+        problem = "leaves no columns or no rows. Keep at least one axis for each"
+    else:
+        return Reading(
+            shape=tuple(leaf.shape),
+            batch=tuple(axis % rank for axis in batch),
+            rows=tuple(axis for axis in range(rank) if axis not in named),
+            columns=tuple(axis % rank for axis in columns),
+        )
+    raise ValueError(f"{_trees.describe(path, leaf)}, but {layout} {problem}.")

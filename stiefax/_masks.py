@@ -1,0 +1,119 @@
+"""Resolves every form of mask to a reading for each selected leaf.
+
+A glob, a dict of globs and a pytree all come down to entries from a pattern to a
+layout, because a pytree's paths are patterns without wildcards.
+"""
+
+import difflib
+import fnmatch
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+
+from stiefax import _layout, _trees
+from stiefax._layout import LayoutLike, Reading
+from stiefax._trees import PyTree
+
+Mask = Any
+
+
+def resolve(mask: Mask, params: PyTree) -> dict[str, Reading]:
+    """The reading of each leaf that the mask selects, by path."""
+    entries = _entries("stack" if mask is None else mask, params)
+    # An entry may name a leaf that a filter or an outer `constrain` has removed.
+    nodes = _trees.by_path(params, is_leaf=_trees.is_gap)
+    matches = {pattern: _matches(pattern, nodes) for pattern in entries}
+    claims: dict[str, list[str]] = {path: [] for path in nodes}
+    for pattern, paths in matches.items():
+        for path in paths:
+            claims[path].append(pattern)
+
+    readings = {}
+    for path, leaf in nodes.items():
+        if claims[path] and not _trees.is_gap(leaf):
+            layout = _decide(path, leaf, claims[path], entries, matches)
+            if layout is not False:
+                readings[path] = _layout.read(path, leaf, layout)
+    if not readings:
+        raise ValueError(
+            "The mask selects no leaf, so nothing would be constrained. Select some of "
+            f"{list(_trees.by_path(params))[:8]}. A mask function sees the parameters "
+            "without Flax's boxes, and an inner constrain only what the outer one left."
+        )
+    return readings
+
+
+def _is_function(mask: Mask) -> bool:
+    # An Equinox module of layouts is callable too.
+    return isinstance(mask, jax.tree_util.Partial) or (
+        callable(mask) and jax.tree_util.all_leaves([mask])
+    )
+
+
+def _entries(mask: Mask, params: PyTree) -> dict[str, LayoutLike]:
+    if _is_function(mask):
+        mask = mask(_trees.unbox(params))
+    globs = [mask] if isinstance(mask, str) else mask
+    if (
+        isinstance(globs, list | tuple | set | frozenset)
+        and not hasattr(globs, "_fields")
+        and all(isinstance(glob, str) for glob in globs)
+        and not all(map(_layout.is_layout, globs))
+    ):
+        return dict.fromkeys(globs, True)
+
+    entries = {}
+    for pattern, layout in _trees.by_path(mask).items():
+        layout = bool(layout) if isinstance(layout, np.bool_) else layout
+        if not _layout.is_layout(layout):
+            raise ValueError(
+                f"The mask gives {pattern!r} the layout {layout!r}. Use False, True, "
+                '"conv", "stack" or stiefax.Layout(...).'
+            )
+        entries[pattern] = layout
+    return entries
+
+
+def _matches(pattern: str, paths: Collection[str]) -> set[str]:
+    """The leaf of this path, or else those below it or matched by it as a glob."""
+    if pattern in paths:
+        return {pattern}
+    below = f"{pattern}/" if pattern else ""
+    found = {
+        path
+        for path in paths
+        if path.startswith(below) or fnmatch.fnmatchcase(path, pattern)
+    }
+    if not found:
+        nearest = difflib.get_close_matches(pattern, list(paths), n=3, cutoff=0)
+        raise ValueError(
+            f"The mask entry {pattern!r} matches no leaf. The nearest paths are {nearest}. "
+            "Correct the entry or remove it; a glob must match a whole path."
+        )
+    return found
+
+
+def _decide(
+    path: str,
+    leaf: Any,
+    patterns: list[str],
+    entries: dict[str, LayoutLike],
+    matches: dict[str, set[str]],
+) -> LayoutLike:
+    """The layout of the narrowest entry, so that a mask can state exceptions."""
+    if path in patterns:
+        return entries[path]
+    narrowest = [
+        pattern
+        for pattern in patterns
+        if not any(matches[other] < matches[pattern] for other in patterns)
+    ]
+    if len({entries[pattern] for pattern in narrowest}) > 1:
+        raise ValueError(
+            f"{_trees.describe(path, leaf)}, and the mask entries {narrowest} give it "
+            "different layouts, with none narrower than the rest. Add an entry with its "
+            "whole path, or narrow one of them."
+        )
+    return entries[narrowest[0]]

@@ -1,0 +1,114 @@
+"""What meshes and `shard_map` ask of the array code, in one place."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from stiefax import _trees
+
+Spec = tuple[Any, ...]
+
+
+def explicit_spec(array: Any) -> Spec | None:
+    """The mesh axes of each array axis, or `None` without an explicit mesh."""
+    sharding = jax.typeof(array).sharding
+    return _padded(sharding.spec, array.ndim) if sharding.mesh.explicit_axes else None
+
+
+def _padded(spec: PartitionSpec, rank: int) -> Spec:
+    return tuple(spec) + (None,) * (rank - len(spec))
+
+
+def with_auto_axes(
+    function: Callable[..., Any], spec_of: Callable[[Any], Spec], *arrays: Array
+) -> Any:
+    """Calls `function`, leaving the collectives on an explicit mesh to the compiler.
+
+    Explicit axes refuse to contract or merge a sharded axis. `spec_of` gives each
+    result's sharding from its shape; the first array gives the mesh.
+    """
+    if explicit_spec(arrays[0]) is None:
+        return function(*arrays)
+    mesh = jax.typeof(arrays[0]).sharding.mesh
+
+    def call(*arrays: Array) -> Any:
+        shapes = (jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
+        shardings = jax.tree.map(
+            lambda result: NamedSharding(mesh, PartitionSpec(*spec_of(result))),
+            jax.eval_shape(function, *shapes),
+        )
+        with jax.sharding.use_abstract_mesh(mesh):
+            automatic = jax.sharding.auto_axes(
+                function, axes=mesh.explicit_axes, out_sharding=shardings
+            )
+            return automatic(*arrays)
+
+    # Outside `jax.set_mesh`, only `jit` can find the devices, from its arguments.
+    return jax.jit(call)(*arrays)
+
+
+def like_first(function: Callable[..., Any], *arrays: Array) -> Any:
+    """Calls `function`; results are sharded as the first array's leading axes are."""
+    spec = explicit_spec(arrays[0]) or ()
+    return with_auto_axes(function, lambda result: spec[: result.ndim], *arrays)
+
+
+def zeros_per_matrix(matrices: Any, dtype: DTypeLike) -> Array:
+    """One zero for each matrix, sharded as the batch axes are."""
+    traced = isinstance(matrices, jax.core.Tracer)
+    sharding = getattr(jax.typeof(matrices) if traced else matrices, "sharding", None)
+    batch = matrices.shape[:-2]
+    if isinstance(sharding, NamedSharding):
+        spec = PartitionSpec(*_padded(sharding.spec, matrices.ndim)[:-2])
+        if not traced:
+            return jnp.zeros(batch, dtype, device=NamedSharding(sharding.mesh, spec))
+        if sharding.mesh.explicit_axes:
+            return jnp.zeros(
+                batch, dtype, out_sharding=NamedSharding(sharding.mesh, spec)
+            )
+    return jnp.zeros(batch, dtype)
+
+
+def _varying_axes(array: Any) -> frozenset[str]:
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def require_whole_matrices(path: str, matrices: Any, per_matrix: Any = None) -> None:
+    """Refuses a leaf that `shard_map` may have cut within its matrices.
+
+    A shard does not say which axis was cut. But state with one number for each
+    matrix can be cut along batch axes alone, so it vouches for those.
+    """
+    suspect = _varying_axes(matrices)
+    if matrices.ndim > 2:
+        suspect -= suspect if per_matrix is None else _varying_axes(per_matrix)
+    if suspect:
+        raise ValueError(
+            f"{_trees.describe(path, matrices)} and differs along the shard_map axes "
+            f"{sorted(suspect)}, so it may be a piece of a matrix, and a step on a piece "
+            "would be wrong. Call update outside shard_map, where jit shards it "
+            "without gathering. Inside, keep the leaf replicated, or split it and its "
+            "state from tx.init along a leading batch axis only."
+        )
+
+
+def merge(entries: Iterable[Any]) -> tuple[str, ...] | None:
+    """The entry of a spec for an axis that is merged from several."""
+    return tuple(jax.tree.leaves(list(entries))) or None
+
+
+def placed_like(value: Array, like: Any) -> Array:
+    """Puts a value on the mesh as `like` is, where that can be read."""
+    if isinstance(value, jax.core.Tracer):
+        return value
+    sharding = getattr(like, "sharding", None)
+    return (
+        jax.device_put(value, sharding)
+        if isinstance(sharding, NamedSharding)
+        else value
+    )

@@ -1,0 +1,89 @@
+"""Leaves by their paths, seen through the boxes that Flax puts around arrays.
+
+`nn.Partitioned` and NNX's variables are pytree nodes with one child, `.value`. A box
+is not part of a path, since NNX shows boxes to `init` and bare arrays to `update`.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import optax
+
+PyTree = Any
+
+
+def _is_box(node: Any) -> bool:
+    if isinstance(node, dict | list | tuple | jax.Array):
+        return False
+    children, _ = jax.tree.flatten_with_path(node, lambda child: child is not node)
+    return [path for path, _ in children] == [
+        (jax.tree_util.GetAttrKey("value"),)
+    ] and (jax.tree_util.all_leaves([children[0][1]]))
+
+
+def _unboxed(node: Any) -> Any:
+    return jax.tree.leaves(node)[0] if _is_box(node) else node
+
+
+def _name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def is_gap(node: Any) -> bool:
+    """Whether a node stands where a filter or a mask removed a leaf."""
+    return node is None or isinstance(node, optax.MaskedNode)
+
+
+def by_path(
+    tree: PyTree, is_leaf: Callable[[Any], bool] | None = None
+) -> dict[str, Any]:
+    """The leaves by their `/`-joined paths."""
+    nodes, _ = jax.tree.flatten_with_path(
+        tree, lambda node: (is_leaf is not None and is_leaf(node)) or _is_box(node)
+    )
+    leaves: dict[str, Any] = {}
+    for path, node in nodes:
+        name = _name(path)
+        if name in leaves:
+            raise ValueError(
+                f"Two leaves have the path {name!r}, so they cannot be told apart. "
+                "Rename the key that contains a '/'."
+            )
+        leaves[name] = _unboxed(node)
+    return leaves
+
+
+def rebuild(like: PyTree, values: Mapping[str, Any], *, gap: Any = None) -> PyTree:
+    """A tree like `like` that holds `values`, and `gap` where a path has none.
+
+    A box names its array's axes for sharding, so only a value of the same shape
+    keeps it.
+    """
+
+    def replace(path: jax.tree_util.KeyPath, node: Any) -> Any:
+        name = _name(path)
+        if name not in values:
+            return gap
+        value = values[name]
+        if _is_box(node) and _shape(value) == _shape(_unboxed(node)):
+            return jax.tree.unflatten(jax.tree.structure(node), [value])
+        return value
+
+    return jax.tree.map_with_path(replace, like, is_leaf=_is_box)
+
+
+def unbox(tree: PyTree) -> PyTree:
+    return jax.tree.map(_unboxed, tree, is_leaf=_is_box)
+
+
+def _shape(leaf: Any) -> tuple[int, ...] | None:
+    return getattr(leaf, "shape", None)
+
+
+def describe(path: str, leaf: Any) -> str:
+    """The start of an error message about a leaf."""
+    name = repr(path) if path else "The array"
+    if _shape(leaf) is None:
+        return f"{name} is a {type(leaf).__name__} of shape ()"
+    return f"{name} has shape {tuple(leaf.shape)}"

@@ -1,0 +1,148 @@
+"""Cayley SGD and Cayley Adam of Li, Fuxin and Todorovic (ICLR 2020), dense and plain.
+
+They form the n×n generator W, limit the step size to 1/(‖W‖₁ + 1e-8), run a fixed
+number of iterations, and never repair the drift. Use them for teaching, as a
+baseline, or for recipes tuned to that limit.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from stiefax import _checks, _leafwise, _linalg, _trees, geometry
+from stiefax._linalg import matmul, scale
+from stiefax._trees import PyTree
+
+__all__ = ["cayley_adam", "cayley_sgd"]
+
+
+def cayley_sgd(
+    learning_rate: optax.ScalarOrSchedule,
+    momentum: ArrayLike = 0.0,
+    iterations: int = 2,
+) -> optax.GradientTransformationExtraArgs:
+    """Cayley SGD with momentum.
+
+    Examples:
+      >>> import jax.numpy as jnp, stiefax
+      >>> tx, point = stiefax.reference.cayley_sgd(0.1), jnp.eye(2, 1)
+      >>> updates, _ = tx.update(jnp.array([[0.0], [-1.0]]), tx.init(point), point)
+      >>> print((point + updates).T.round(3))
+      [[0.995 0.1  ]]
+    """
+    _checks.decay("momentum", momentum)
+    return _optimizer(_sgd_step, learning_rate, iterations, decay=momentum)
+
+
+def cayley_adam(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    iterations: int = 2,
+) -> optax.GradientTransformationExtraArgs:
+    """Cayley Adam, with the moments of `stiefax.scale_by_tangent_adam`."""
+    _checks.adam(b1, b2, eps)
+    return _optimizer(_adam_step, learning_rate, iterations, b1=b1, b2=b2, eps=eps)
+
+
+def _sgd_step(
+    point: Array,
+    gradient: Array,
+    momentum: Array,
+    second_moment: Array,
+    *,
+    count: Array,
+    decay: ArrayLike,
+    **options: Any,
+) -> tuple[Array, Array, Array]:
+    generator = geometry.skew_generator(point, scale(decay, momentum) + gradient)
+    return (
+        _descend(point, generator, **options),
+        matmul(generator, point),
+        second_moment,
+    )
+
+
+def _adam_step(
+    point: Array,
+    gradient: Array,
+    momentum: Array,
+    second_moment: Array,
+    *,
+    count: Array,
+    b1: ArrayLike,
+    b2: ArrayLike,
+    eps: ArrayLike,
+    **options: Any,
+) -> tuple[Array, Array, Array]:
+    b1, b2, eps, count = (_linalg.real_scalar(x, point) for x in (b1, b2, eps, count))
+    momentum = scale(b1, momentum) + scale(1 - b1, gradient)
+    second_moment = b2 * second_moment + (1 - b2) * _linalg.squared_norm(gradient)
+    generator = geometry.skew_generator(point, momentum)
+    ratio = (1 - b1**count) * (_linalg.safe_sqrt(second_moment / (1 - b2**count)) + eps)
+    update = _descend(point, scale(1 / ratio, generator), **options)
+    return update, matmul(generator, point), second_moment
+
+
+def _descend(point: Array, generator: Array, rate: ArrayLike, iterations: int) -> Array:
+    """Y − X after iterating Y ← X − ½αW(X + Y) from Y = X − αWX."""
+    one_norm = jnp.max(jnp.sum(jnp.abs(generator), axis=-2), axis=-1)
+    step_size = jnp.minimum(_linalg.real_scalar(rate, point), 1 / (one_norm + 1e-8))
+
+    def iterate(_: int, change: Array) -> Array:
+        return scale(-step_size / 2, matmul(generator, 2 * point + change))
+
+    first = scale(-step_size, matmul(generator, point))
+    return jax.lax.fori_loop(0, iterations, iterate, first)
+
+
+class _ReferenceState(NamedTuple):
+    count: Array  # type: ignore[assignment]
+    momentum: PyTree
+    second_moment: PyTree
+
+
+def _optimizer(
+    step: Any, learning_rate: optax.ScalarOrSchedule, iterations: int, **options: Any
+) -> optax.GradientTransformationExtraArgs:
+    _checks.learning_rate(learning_rate)
+    _checks.iterations(iterations)
+
+    def init(params: PyTree) -> _ReferenceState:
+        for path, leaf in _leafwise.matrices(params).items():
+            _checks.dense_size(path, leaf)
+        zeros = _leafwise.zeros(params), _leafwise.zeros_per_matrix(params)
+        return _ReferenceState(jnp.zeros((), jnp.int32), *zeros)
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, _ReferenceState]:
+        points, gradients = _leafwise.points_and_gradients(params, updates)
+        count = jnp.asarray(optax.safe_increment(state.count))
+        results = _leafwise.map_matrices(
+            step,
+            points,
+            gradients,
+            _leafwise.state_leaves(state.momentum, points),
+            _leafwise.state_leaves(state.second_moment, points, per_matrix=True),
+            count=count,
+            rate=learning_rate(state.count)
+            if callable(learning_rate)
+            else learning_rate,
+            iterations=iterations,
+            **options,
+        )
+        changes, momentum, second_moment = _leafwise.unzip(results, 3)
+        state = _ReferenceState(
+            count,
+            _trees.rebuild(state.momentum, momentum),
+            _trees.rebuild(state.second_moment, second_moment),
+        )
+        return _leafwise.as_updates(changes, updates, params), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
