@@ -73,12 +73,18 @@ def adam(b1: Any, b2: Any, eps: Any) -> None:
 def retraction(max_step: Any, count: Any, method: Any) -> None:
     choice("method", method, "iterative", "solve")
     if max_step is not None:
-        number("max_step", max_step, lambda cap: cap > 0, "a number above 0")
+        number(
+            "max_step",
+            max_step,
+            lambda cap: 0 < cap < np.inf,
+            "a finite number above 0",
+        )
     if count is not None:
         iterations(count)
     if method == "solve" and count is not None:
         raise ValueError(
-            f"method='solve' does not iterate, but iterations={count!r}. Drop one of them."
+            "method='solve' does not iterate, but "
+            f"iterations={count!r}. Drop one of them."
         )
     too_long = max_step is None or (
         not isinstance(max_step, jax.Array) and max_step > 1
@@ -123,7 +129,8 @@ def dense_size(path: str, leaf: Any) -> None:
     if size > LARGEST_DENSE_SIZE:
         raise ValueError(
             f"{_trees.describe(path, leaf)}, so its dense generator would be "
-            f"{size}x{size}; the limit is {LARGEST_DENSE_SIZE}. Use the tuned path, which "
+            f"{size}x{size}; the limit is "
+            f"{LARGEST_DENSE_SIZE}. Use the tuned path, which "
             "never forms it: stiefax.cayley_sgd, stiefax.cayley_adam or "
             "stiefax.geometry.retract."
         )
@@ -132,7 +139,8 @@ def dense_size(path: str, leaf: Any) -> None:
 def params_given(params: optax.Params | None) -> None:
     if params is None:
         raise ValueError(
-            "A step on the manifold depends on where it starts, so update needs params. "
+            "A step on the manifold depends on where it "
+            "starts, so update needs params. "
             "Pass them: tx.update(grads, state, params)."
         )
 
@@ -141,11 +149,17 @@ def gradients_match(gradients: Mapping[str, Any], points: Mapping[str, Any]) -> 
     for path in sorted(gradients.keys() | points.keys()):
         gradient, point = gradients.get(path), points.get(path)
         if point is None:
-            problem = f"{_trees.describe(path, gradient)} in the gradients, but is no parameter"
+            problem = (
+                f"{_trees.describe(path, gradient)} in the "
+                "gradients, but is no parameter"
+            )
         elif gradient is None:
             problem = f"{_trees.describe(path, point)}, but has no gradient"
         elif jnp.shape(gradient) != point.shape:
-            problem = f"{_trees.describe(path, point)}, but its gradient {jnp.shape(gradient)}"
+            problem = (
+                f"{_trees.describe(path, point)}, but its "
+                f"gradient {jnp.shape(gradient)}"
+            )
         elif jnp.iscomplexobj(gradient) and not jnp.iscomplexobj(point):
             problem = (
                 f"{_trees.describe(path, point)} and is real, but its update is complex"
@@ -179,7 +193,8 @@ def copies_match(copies: Mapping[str, Any], points: Mapping[str, Any]) -> None:
     for path, point in points.items():
         if _linalg.is_half(point.dtype) and path not in copies:
             raise ValueError(
-                f"{_trees.describe(path, point)} and dtype {point.dtype}, but the state "
+                f"{_trees.describe(path, point)} and dtype "
+                f"{point.dtype}, but the state "
                 "was made for a wider dtype and has no float32 copy of it. Cast the "
                 "parameters before tx.init."
             )

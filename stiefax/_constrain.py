@@ -140,7 +140,7 @@ def _split(tree: PyTree, readings: dict[str, Reading]) -> tuple[PyTree, PyTree]:
 def _check_selection(selection: PyTree, readings: dict[str, Reading]) -> None:
     keys = (path.rpartition("/") for path in _trees.by_path(selection, _trees.is_gap))
     _checks.state_matches(
-        {path: key for path, _, key in keys if key.startswith("shape=")},
+        {path: key for path, _, key in keys if key.startswith("batch=")},
         {path: reading.signature for path, reading in readings.items()},
         holds="the reading",
     )

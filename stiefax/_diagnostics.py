@@ -106,7 +106,7 @@ def step_info(opt_state: optax.OptState) -> dict[str, StepInfo]:
             "cayley_adam, on_manifold or a chain around one; restore a checkpoint into "
             "the structure from tx.init."
         )
-    info = {}
+    info: dict[str, StepInfo] = {}
     for state in states:
         size, drift, capped = map(
             _trees.by_path, (state.size, state.drift, state.capped)

@@ -82,7 +82,7 @@ class Reading(NamedTuple):
         """The reading as text. It is a key in checkpoints: do not change its form."""
         return " ".join(
             f"{name}={','.join(map(str, getattr(self, name)))}"
-            for name in ("shape", "batch", "rows", "columns")
+            for name in ("batch", "rows", "columns")
         )
 
     def describe(self) -> str:
@@ -132,9 +132,12 @@ def read(path: str, leaf: Any, layout: LayoutLike) -> Reading:
     rank = len(leaf.shape)
     if layout is True and rank > 2:
         raise ValueError(
-            f"{_trees.describe(path, leaf)}, which can be read as a matrix in more than "
-            f'one way. Give it a layout: "conv" for {read(path, leaf, "conv").describe()}, '
-            f'"stack" for {read(path, leaf, "stack").describe()}, or stiefax.Layout(...).'
+            f"{_trees.describe(path, leaf)}, which can be "
+            "read as a matrix in more than "
+            'one way. Give it a layout: "conv" for '
+            f"{read(path, leaf, 'conv').describe()}, "
+            '"stack" for '
+            f"{read(path, leaf, 'stack').describe()}, or stiefax.Layout(...)."
         )
     if not isinstance(layout, Layout):
         layout = Layout(batch=range(rank - 2) if layout == "stack" else ())

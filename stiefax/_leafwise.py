@@ -1,6 +1,5 @@
 """Runs array code over leaves, so that it sees only tall matrices in full precision."""
 
-import collections
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,14 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from stiefax import _checks, _linalg, _sharding, _trees
+from stiefax import _checks, _linalg, _sharding, _stacking, _trees
 from stiefax._trees import PyTree
 
 Leaves = dict[str, Array]
 _Options = tuple[tuple[str, Any], ...]
-
-# From this many leaves of one shape, they share one copy of the compiled code.
-_FEWEST_TO_STACK = 8
 
 
 def matrices(params: PyTree) -> Leaves:
@@ -88,12 +84,13 @@ def map_matrices(
     function: Callable[..., Any],
     points: Leaves,
     *others: Mapping[str, Any],
+    share_code: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
     """`function(point, *others, **options)` for each path.
 
     Arguments and results are shaped like the point, or have one number for each of
-    its matrices.
+    its matrices. With `share_code`, leaves of one shape are compiled together.
     """
     traced = {
         name: value
@@ -105,11 +102,10 @@ def map_matrices(
         path: (point, *(other[path] for other in others))
         for path, point in points.items()
     }
-    results = {}
-    for paths in _groups(arguments):
-        group = [arguments[path] for path in paths]
-        results.update(zip(paths, _call(function, static, traced, group), strict=True))
-    return results
+    call = jax.tree_util.Partial(_for_one_leaf(function, static), traced)
+    if share_code:
+        return _stacking.map_alike(call, arguments)
+    return {path: call(arrays) for path, arrays in arguments.items()}
 
 
 def unzip(results: Mapping[str, Any], count: int) -> list[Leaves]:
@@ -130,41 +126,15 @@ def _error(point: Array) -> Array:
     return _linalg.norm(_linalg.gram_error(point))
 
 
-def _groups(arguments: Mapping[str, tuple[Any, ...]]) -> list[list[str]]:
-    # Stacking could reshard a leaf, and a trace does not show every sharding.
-    if jax.device_count() > 1:
-        return [[path] for path in arguments]
-    alike = collections.defaultdict(list)
-    for path, arrays in arguments.items():
-        alike[tuple(map(jax.typeof, arrays))].append(path)
-    groups = []
-    for paths in alike.values():
-        groups += (
-            [paths] if len(paths) >= _FEWEST_TO_STACK else [[path] for path in paths]
-        )
-    return groups
-
-
-# `jit` traces each shape once, and spares eager callers a compilation on every step.
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _call(
-    function: Callable[..., Any],
-    static: _Options,
-    traced: dict[str, Any],
-    group: list[tuple[Any, ...]],
-) -> list[Any]:
+@functools.cache
+def _for_one_leaf(function: Callable[..., Any], static: _Options) -> Callable[..., Any]:
+    # `jit` traces each shape once, and spares eager callers a compilation per step.
     bound = functools.partial(function, **dict(static))
-    if len(group) == 1:
-        return [_call_on_leaf(bound, traced, group[0])]
-    stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *group)
-    results, structure = jax.tree.flatten(_call_on_leaf(bound, traced, stacked))
-    return [
-        structure.unflatten(row) for row in zip(*map(jnp.unstack, results), strict=True)
-    ]
+    return jax.jit(functools.partial(_call_on_leaf, bound))
 
 
 def _call_on_leaf(
-    function: Callable[..., Any], options: dict[str, Any], arguments: tuple[Any, ...]
+    function: Callable[..., Any], options: dict[str, Any], arguments: tuple[Array, ...]
 ) -> Any:
     point = arguments[0]
     dtype = _linalg.working_dtype(point.dtype)
@@ -178,7 +148,7 @@ def _call_on_leaf(
         return orient(array.astype(dtype)) if array.ndim == point.ndim else array
 
     def call(*flat: Array) -> Any:
-        arguments, options = structure.unflatten(flat)
+        arguments, options = jax.tree.unflatten(structure, flat)
         return jax.tree.map(
             orient, function(*jax.tree.map(prepare, arguments), **options)
         )

@@ -61,6 +61,11 @@ def skew(matrix: Array) -> Array:
     return (matrix - adjoint(matrix)) / 2
 
 
+def pad(matrix: Array, *, bottom: int = 0, left: int = 0, right: int = 0) -> Array:
+    """Adds rows and columns of zeros."""
+    return jnp.pad(matrix, [(0, 0)] * (matrix.ndim - 2) + [(0, bottom), (left, right)])
+
+
 def _product(axes: str, left: Array, right: Array, precision: Precision) -> Array:
     return jnp.einsum(axes, left, right, precision=_LAX_PRECISION[precision])
 
@@ -73,8 +78,7 @@ def inner(left: Array, right: Array, precision: Precision = "highest") -> Array:
     """leftᴴ·right, for matrices of the same rows."""
     (rows, height), width = left.shape[-2:], right.shape[-1]
     if rows > _SHORT_SUM and max(height, width) < _NARROWEST_BLOCKED:
-        padding = [(0, 0)] * (left.ndim - 1) + [(0, _NARROWEST_BLOCKED - 1)]
-        left, right = jnp.pad(left, padding), jnp.pad(right, padding)
+        left, right = (pad(x, right=_NARROWEST_BLOCKED - 1) for x in (left, right))
         return inner(left, right, precision)[..., :height, :width]
     return _product("...ji,...jk->...ik", jnp.conj(left), right, precision)
 
@@ -132,5 +136,6 @@ def norm(matrix: Array) -> Array:
     return safe_sqrt(squared_norm(matrix))
 
 
-def largest_entry(matrix: Array) -> Array:
-    return jnp.max(jnp.abs(matrix), axis=(-2, -1))
+def largest_entry(matrix: Array, columns: slice = slice(None)) -> Array:
+    # Slicing after the first maximum spares a copy.
+    return jnp.max(jnp.max(jnp.abs(matrix), axis=-2)[..., columns], axis=-1)

@@ -21,7 +21,7 @@ _PROBES = 4
 _LONGEST_STEP = 0.5
 # In units of rounding: the most error that may be found, per column, and be left.
 _FOUND_ULPS = 16
-_LEFT_ULPS = 16
+_LEFT_ULPS = 8
 
 
 def _general_step(point: Array, step: Array, max_step: Array) -> Retracted:
@@ -32,37 +32,42 @@ def _general_step(point: Array, step: Array, max_step: Array) -> Retracted:
 def rotation_step(point: Array, step: Array, max_step: Array) -> Retracted:
     """What `cayley_step` gives by default, faster when the steps are short."""
     epsilon = _linalg.epsilon(point)
-    gram = _linalg.gram_error(point + step)
-    defect = _distance_from_gram_of(step, gram)
+    ratio = _linalg.gram_error(point + step) / -4
+    ratio_norm, defect = norm(ratio), _defect(step, ratio)
     # The first bound cannot resolve very short steps; the second can.
-    size = jnp.minimum(jnp.sqrt(norm(gram) + epsilon), norm(step))
+    size = jnp.minimum(jnp.sqrt(4 * ratio_norm + epsilon), norm(step))
     applies = (
         (size <= jnp.minimum(max_step, _LONGEST_STEP))
         & (defect <= _FOUND_ULPS * epsilon * point.shape[-1] ** 0.5)
         & (defect * size <= _LEFT_ULPS * epsilon)
     )
+    tolerance = 2 * epsilon
 
-    def shortcut() -> Retracted:
-        total = _series.geometric_series(-gram / 4, 2 * epsilon, "highest")
+    def shortcut(total: Array) -> Retracted:
         update = step + matmul(2 * point + step, total)
         return Retracted(update, size, defect, jnp.zeros_like(applies))
 
-    general = functools.partial(_general_step, point, step, max_step)
-    return jax.lax.cond(jnp.all(applies), shortcut, general)
+    branches = (
+        lambda: shortcut(ratio),
+        lambda: shortcut(_series.geometric_series(ratio, tolerance, "highest")),
+        lambda: _general_step(point, step, max_step),
+    )
+    needs_series = jnp.any(ratio_norm**2 > tolerance).astype(jnp.int32)
+    return jax.lax.switch(jnp.where(jnp.all(applies), needs_series, 2), branches)
 
 
 # A derivative may point out of the tangent space, where the shortcut does not hold.
 rotation_step.defjvp(functools.partial(jax.jvp, _general_step))
 
 
-def _distance_from_gram_of(step: Array, gram: Array) -> Array:
-    """‖gram − DᴴD‖_F, estimated along a few fixed directions to save a product."""
-    columns = step.shape[-1]
+def _defect(step: Array, ratio: Array) -> Array:
+    """‖G − DᴴD‖_F, estimated along a few fixed directions to save a product."""
+    *batch, _, columns = step.shape
     if columns <= 4 * _PROBES:
-        return norm(gram - inner(step, step))
+        return norm(4 * ratio + inner(step, step))
     # RandomState's stream is frozen, so results do not depend on NumPy's version.
-    probes = np.random.RandomState(0).standard_normal((columns, _PROBES))
-    probes = jnp.asarray(
-        probes / np.linalg.norm(probes, axis=1, keepdims=True), step.dtype
-    )
-    return norm(matmul(gram, probes) - inner(step, matmul(step, probes)))
+    rows = np.random.RandomState(0).standard_normal((_PROBES, columns))
+    rows /= np.linalg.norm(rows, axis=0)
+    probes = jnp.broadcast_to(jnp.asarray(rows, step.dtype), (*batch, *rows.shape))
+    probed_gram = matmul(matmul(probes, _linalg.adjoint(step)), step)
+    return norm(4 * matmul(probes, ratio) + probed_gram)

@@ -12,6 +12,7 @@ from jax import Array
 
 from stiefax import _linalg
 from stiefax._linalg import Precision, matmul, scale, squared_norm
+from stiefax._orthogonalize import polar_factor
 
 # Enough for ‖R‖₂ ≤ ¾ in float64.
 _MOST_DOUBLINGS = 8
@@ -48,30 +49,59 @@ def _geometric_series_jvp(
     return total, matmul(matmul(inverse, *tangents, precision), inverse, precision)
 
 
-def approach_manifold(point: Array) -> Array:
-    """The polar factor of tall matrices of any scale, by Newton–Schulz iterations.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def approach_manifold(
+    matrix: Array, columns: int, chosen: Array, largest: Array
+) -> Array:
+    """Replaces leading columns by their polar factor, by Newton–Schulz iterations.
 
-    Derivatives pass through as if the correction were constant.
+    It works in place, on the chosen matrices of a batch. `largest` is the largest
+    magnitude in each one's leading columns.
     """
-    fixed = jax.lax.stop_gradient(point)
-    epsilon = _linalg.epsilon(point)
-    # Singular values must start at or below 1. Each turn multiplies the small ones
-    # by 1.5, and the trace of identity gives zero columns one to grow from.
-    largest = _linalg.largest_entry(fixed)
-    start = scale(1 / jnp.where(largest > 0, largest, 1), fixed)
-    start = scale(1 / jnp.maximum(_linalg.norm(start), 1), start)
-    identity = jnp.eye(*point.shape[-2:], dtype=point.dtype)
-    start += epsilon**2 * jax.lax.broadcast_to_rank(identity, point.ndim)
-    most_turns = 4 * jnp.finfo(point.dtype).nmant
+    epsilon = _linalg.epsilon(matrix)
+    chosen = chosen[..., None, None]
+    # Singular values must start at or below 1. Each turn multiplies the small ones by
+    # 1.5, and the identity, at the level of rounding, gives zeros one to grow from.
+    unit = (matrix.shape[-2] * columns) ** -0.5
+    row, column = (
+        jax.lax.broadcasted_iota(jnp.int32, matrix.shape, matrix.ndim - axis)
+        for axis in (2, 1)
+    )
+    start = scale(unit / jnp.where(largest > 0, largest, 1), matrix)
+    start += jnp.where(row == column, epsilon * unit, 0)
+    matrix = jnp.where(chosen & (column < columns), start, matrix)
+    extra = matrix.shape[-1] - columns
 
     def unfinished(carry: tuple[int, Array, Array]) -> Array:
         count, _, squared_error = carry
+        most_turns = 4 * jnp.finfo(matrix.dtype).nmant
         return jnp.any(squared_error > epsilon) & (count < most_turns)
 
     def turn(carry: tuple[int, Array, Array]) -> tuple[int, Array, Array]:
-        count, estimate, _ = carry
-        error = _linalg.gram_error(estimate)
-        return count + 1, estimate - matmul(estimate, error / 2), squared_norm(error)
+        count, matrix, _ = carry
+        # Multiplying the whole matrix spares a copy of its leading columns.
+        point, gram = matrix[..., :columns], _linalg.inner(matrix, matrix)
+        error = _linalg.gram_error(point, gram[..., :columns, :columns])
+        error = jnp.where(chosen, error, 0)
+        excess = matmul(matrix, _linalg.pad(error / 2, bottom=extra))
+        matrix -= _linalg.pad(excess, right=extra)
+        return count + 1, matrix, squared_norm(error)
 
-    polar = jax.lax.while_loop(unfinished, turn, (0, start, jnp.ones_like(largest)))[1]
-    return polar + (point - fixed)
+    return jax.lax.while_loop(unfinished, turn, (0, matrix, jnp.ones_like(largest)))[1]
+
+
+@approach_manifold.defjvp
+def _approach_manifold_jvp(
+    columns: int, primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    """The polar factor's derivative, since a loop of unknown length has no reverse."""
+    matrix, chosen, largest = primals
+
+    def by_factorisation(matrix: Array) -> Array:
+        point = matrix[..., :columns]
+        polar = polar_factor(scale(1 / jnp.where(largest > 0, largest, 1), point))
+        point = jnp.where(chosen[..., None, None], polar, point)
+        return jnp.concatenate([point, matrix[..., columns:]], axis=-1)
+
+    _, change = jax.jvp(by_factorisation, (matrix,), tangents[:1])
+    return approach_manifold(matrix, columns, chosen, largest), change

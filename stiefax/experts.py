@@ -163,8 +163,10 @@ def _weights_of(
             f"shape {batch_shape}. Give one index, or one for each input, and let "
             "each expert return (..., d)."
         ) from error
-    return task_weights.at[task].get(
-        mode="fill", fill_value=jnp.nan, wrap_negative_indices=False
+    return (
+        jnp.asarray(task_weights)
+        .at[task]
+        .get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
     )
 
 

@@ -99,7 +99,7 @@ def _haar(key: Array, shape: _Shape, dtype: jnp.dtype) -> Array:
 
 
 def _identity(key: Array, shape: _Shape, dtype: jnp.dtype) -> Array:
-    return jnp.broadcast_to(jnp.eye(*shape[-2:], dtype=dtype), shape)
+    return jnp.broadcast_to(jnp.eye(shape[-2], shape[-1], dtype=dtype), shape)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -31,8 +31,8 @@ def cayley_sgd(
       >>> import jax.numpy as jnp, stiefax
       >>> tx, point = stiefax.reference.cayley_sgd(0.1), jnp.eye(2, 1)
       >>> updates, _ = tx.update(jnp.array([[0.0], [-1.0]]), tx.init(point), point)
-      >>> print((point + updates).T.round(3))
-      [[0.995 0.1  ]]
+      >>> print(*(f"{entry:.3f}" for entry in (point + updates)[:, 0]))
+      0.995 0.100
     """
     _checks.decay("momentum", momentum)
     return _optimizer(_sgd_step, learning_rate, iterations, decay=momentum)

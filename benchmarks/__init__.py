@@ -1,0 +1,1 @@
+"""One module for each question, run as `python -m benchmarks.NAME`."""

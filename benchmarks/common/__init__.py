@@ -1,0 +1,1 @@
+"""Data, timing, resumable runs and reports that the benchmarks share."""

@@ -1,0 +1,166 @@
+"""Our optimisers and their peers, behind one interface.
+
+Each keeps its matrices in the form that its authors advise, and is handed gradients
+in that form, so that no conversion is timed.
+"""
+
+import importlib
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import stiefax
+
+MOMENTUM = 0.9
+PEERS = ("pogo", "geoopt_qr", "geoopt_cayley")
+Arrays = Sequence[np.ndarray]
+
+
+class Contender(Protocol):
+    params: list[Any]
+
+    def native(self, arrays: Arrays) -> list[Any]:
+        """Arrays shaped like the starting points, in this library's own form."""
+
+    def step(self, gradients: list[Any]) -> None:
+        """One whole update, finished on return."""
+
+    def points(self) -> Arrays:
+        """The current matrices, shaped like the starting points."""
+
+
+class JaxContender:
+    """An Optax update and `apply_updates` under `jit`, with buffers donated."""
+
+    def __init__(self, tx: optax.GradientTransformation, points: Arrays) -> None:
+        def step(params: Any, state: Any, gradients: Any) -> tuple[Any, Any]:
+            updates, state = tx.update(gradients, state, params)
+            return optax.apply_updates(params, updates), state
+
+        self.params = self.native(points)
+        self.state = tx.init(self.params)
+        self._step = jax.jit(step, donate_argnums=(0, 1))
+        start = time.perf_counter()
+        compiled = self._step.lower(self.params, self.state, self.params).compile()
+        self.compile_seconds = time.perf_counter() - start
+        memory: Any = compiled.memory_analysis()
+        self.temporary_bytes = memory.temp_size_in_bytes
+
+    def native(self, arrays: Arrays) -> list[Any]:
+        return [jnp.array(array) for array in arrays]
+
+    def step(self, gradients: list[Any]) -> None:
+        self.params, self.state = self._step(self.params, self.state, gradients)
+        # One executable finishes all of its results together.
+        self.params[-1].block_until_ready()
+
+    def points(self) -> Arrays:
+        return [np.array(point) for point in self.params]
+
+
+class TorchContender:
+    """POGO on (batch, p, n) tensors, or geoopt on (..., n, p) ones."""
+
+    def __init__(self, name: str, rule: str, rate: float, points: Arrays) -> None:
+        self._torch = importlib.import_module("torch")
+        self._device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+        self._shapes = [point.shape for point in points]
+        self._wants_wide = name == "pogo"
+        tensors = self.native(points)
+        if name == "pogo":
+            pogo, base = map(importlib.import_module, ("pogo", "pogo.base"))
+            self.params = [self._torch.nn.Parameter(tensor) for tensor in tensors]
+            inner = base.SGD(momentum=MOMENTUM) if rule == "sgd" else base.VectorAdam()
+            self._optimizer = pogo.POGO(self.params, inner, rate)
+            return
+        geoopt = importlib.import_module("geoopt")
+        manifold = geoopt.Stiefel(canonical=name == "geoopt_cayley")
+        self.params = [geoopt.ManifoldParameter(x, manifold=manifold) for x in tensors]
+        if rule == "sgd":
+            self._optimizer = geoopt.optim.RiemannianSGD(self.params, rate, MOMENTUM)
+        else:
+            self._optimizer = geoopt.optim.RiemannianAdam(self.params, rate)
+
+    def _is_flipped(self, shape: tuple[int, ...]) -> bool:
+        return (shape[-2] < shape[-1]) != self._wants_wide
+
+    def native(self, arrays: Arrays) -> list[Any]:
+        tensors = []
+        for array in arrays:
+            array = array.mT if self._is_flipped(array.shape) else array
+            array = array.reshape(-1, *array.shape[-2:]) if self._wants_wide else array
+            tensors.append(self._torch.tensor(array.copy(), device=self._device))
+        return tensors
+
+    def step(self, gradients: list[Any]) -> None:
+        for param, gradient in zip(self.params, gradients, strict=True):
+            param.grad = gradient
+        self._optimizer.step()
+        if self._device == "cuda":
+            self._torch.cuda.synchronize()
+
+    def points(self) -> Arrays:
+        arrays = (param.detach().cpu().numpy().copy() for param in self.params)
+        return [
+            (array.mT if self._is_flipped(shape) else array).reshape(shape)
+            for array, shape in zip(arrays, self._shapes, strict=True)
+        ]
+
+
+def create(name: str, rule: str, rate: float, points: Arrays) -> Contender:
+    """The contender of this name, for the rule `"sgd"` (with momentum) or `"adam"`."""
+    if name in PEERS:
+        return TorchContender(name, rule, rate, points)
+    module: Any = stiefax.reference if name == "reference" else stiefax
+    options = {"precision": "mixed"} if name == "stiefax_mixed" else {}
+    if rule == "sgd":
+        return JaxContender(module.cayley_sgd(rate, MOMENTUM, **options), points)
+    return JaxContender(module.cayley_adam(rate, **options), points)
+
+
+def available_peers() -> list[str]:
+    """The peers that can run on JAX's device; says a word about the others."""
+    found = []
+    for name in PEERS:
+        try:
+            importlib.import_module(name.partition("_")[0])
+        except ImportError as error:
+            print(
+                f"Skipping {name}: {error}. The extra `peers` has it.", file=sys.stderr
+            )
+            continue
+        backend = jax.default_backend()
+        has_cuda: Callable[[], bool] = importlib.import_module(
+            "torch"
+        ).cuda.is_available
+        if backend == "cpu" or (backend == "gpu" and has_cuda()):
+            found.append(name)
+        else:
+            print(
+                f"Skipping {name}: PyTorch cannot use the {backend}.", file=sys.stderr
+            )
+    return found
+
+
+def peer_packages(peers: Sequence[str]) -> list[str]:
+    """The distributions whose versions a record should hold."""
+    packages = {"pogo-torch" if name == "pogo" else "geoopt" for name in peers}
+    return ["torch", *sorted(packages)] if packages else []
+
+
+def spectral_error(points: Arrays) -> float:
+    """The largest ‖XᴴX − I‖₂, measured in float64."""
+    errors = []
+    for point in points:
+        point = np.asarray(point, np.result_type(point.dtype, np.float64))
+        if not np.isfinite(point).all():
+            return float("inf")
+        point = point.mT if point.shape[-2] < point.shape[-1] else point
+        errors.append(np.abs(np.linalg.eigvalsh(point.conj().mT @ point) - 1).max())
+    return float(max(errors))

@@ -1,0 +1,82 @@
+"""The formulas of docs/maths.md in dense NumPy float64. It does not import stiefax."""
+
+import numpy as np
+
+
+def wide(array):
+    array = np.asarray(array)
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def adjoint(matrix):
+    return matrix.conj().mT
+
+
+def either_way(function):
+    """Widens the arrays, and handles a wide point as its adjoint."""
+
+    def wrapped(point, direction, *args, **kwargs):
+        point, direction = wide(point), wide(direction)
+        if point.shape[-2] >= point.shape[-1]:
+            return function(point, direction, *args, **kwargs)
+        return adjoint(function(adjoint(point), adjoint(direction), *args, **kwargs))
+
+    return wrapped
+
+
+def generator(point, direction, metric="euclidean"):
+    if metric == "euclidean":
+        direction = direction - point @ adjoint(point) @ direction / 2
+    return direction @ adjoint(point) - point @ adjoint(direction)
+
+
+@either_way
+def project(point, direction, metric="euclidean"):
+    return generator(point, direction, metric) @ point
+
+
+@either_way
+def retract(point, step, iterations=None):
+    skew = generator(point, step)
+    if iterations is None:
+        identity = np.eye(skew.shape[-1])
+        return np.linalg.solve(identity - skew / 2, (identity + skew / 2) @ point)
+    iterate = point + skew @ point
+    for _ in range(iterations):
+        iterate = point + skew @ (point + iterate) / 2
+    return iterate
+
+
+def size(point, step):
+    """The bound that the cap applies to: the Schatten 4-norm of the tangent part."""
+    return (np.linalg.svdvals(project(point, step)) ** 4).sum(-1) ** 0.25
+
+
+def polar(matrix):
+    left, _, right = np.linalg.svd(wide(matrix), full_matrices=False)
+    return left @ right
+
+
+def error(point):
+    """The largest ‖XᴴX − I‖₂ in a batch."""
+    return np.abs(np.linalg.svdvals(wide(point)) ** 2 - 1).max()
+
+
+def normal(shape, dtype="float32", seed=0):
+    random = np.random.default_rng(seed)
+    values = random.standard_normal(shape)
+    if np.dtype(dtype).kind == "c":
+        values = values + 1j * random.standard_normal(shape)
+    return values.astype(dtype)
+
+
+def point(shape, dtype="float32", seed=100):
+    return polar(normal(shape, dtype, seed)).astype(dtype)
+
+
+def step(point, length, seed=1, tangent=False):
+    """A random step whose tangent part has this size."""
+    direction = normal(point.shape, point.dtype, seed)
+    direction = project(point, direction) if tangent else direction
+    sizes = np.maximum(size(point, direction), 1e-3)[..., None, None]
+    return (direction * length / sizes).astype(point.dtype)

@@ -1,0 +1,75 @@
+"""The demo, from the checkout and from installed copies."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from stiefax import demo
+from tests.helpers import ROOT, python
+
+
+def result(output):
+    last = output.splitlines()[-1]
+    found = re.fullmatch(r"held-out accuracy (.*)%, orthogonality error (.*)", last)
+    return float(found[1]), float(found[2])
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw"])
+def test_the_demo_learns(optimizer, capsys):
+    demo.main(["--optimizer", optimizer])
+    printed = capsys.readouterr()
+    accuracy, error = result(printed.out)
+    assert accuracy >= 97 and error < 5e-6
+    assert "144x32" in printed.out and "100%" in printed.err
+
+
+def test_without_the_extra_it_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
+    with pytest.raises(SystemExit, match=r"stiefax\[demo\]"):
+        demo.main([])
+
+
+@pytest.mark.parametrize(("flags", "code"), [(["--help"], 0), (["--steps", "0"], 2)])
+def test_help_and_bad_flags(flags, code, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        demo.main(flags)
+    assert stopped.value.code == code
+    assert "--optimizer" in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_runs_when_installed(source, tmp_path):
+    project, site = tmp_path / "project", tmp_path / "site"
+    shutil.copytree(
+        ROOT / "stiefax",
+        project / "stiefax",
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, project)
+    if source == "wheel":
+        python("-m", "build", "--wheel", "--no-isolation", cwd=project)
+        (requirement,) = project.glob("dist/*.whl")
+    else:
+        if shutil.which("git") is None:
+            pytest.skip("needs git")
+        git = [
+            "git",
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test@example.com",
+            "-c",
+            "commit.gpgsign=false",
+        ]
+        for command in ("init", "add .", "commit -m test"):
+            subprocess.run([*git, *command.split()], cwd=project, check=True)
+        requirement = f"git+{project.as_uri()}"
+    offline = "--no-deps", "--no-index", "--no-build-isolation"
+    python("-m", "pip", "install", *offline, "--target", site, requirement)
+    assert (site / "stiefax" / "py.typed").exists()
+    # The working directory comes first on the path, ahead of the checkout.
+    assert result(python("-m", "stiefax.demo", "--steps", "5", cwd=site))[1] < 5e-6

@@ -1,0 +1,59 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+
+from stiefax import Layout, initializers
+from tests import oracle
+from tests.helpers import assert_close
+
+KEY = jax.random.key(0)
+
+
+@pytest.mark.parametrize(
+    "create", [initializers.orthogonal, initializers.identity, initializers.hadamard]
+)
+@pytest.mark.parametrize(
+    ("shape", "layout", "matrices", "dtype"),
+    [
+        ((64, 8), True, (64, 8), "bfloat16"),
+        ((3, 3, 4, 8), "conv", (36, 8), "float32"),
+        ((3, 7, 13), "stack", (3, 7, 13), "complex64"),
+        ((8, 4, 3, 3), Layout(columns=0), (8, 36), "float32"),
+    ],
+)
+def test_leaves_start_on_the_manifold(create, shape, layout, matrices, dtype):
+    leaf = create(layout)(KEY, shape, dtype)
+    assert (leaf.shape, leaf.dtype) == (shape, dtype)
+    assert oracle.error(leaf.reshape(matrices)) <= (
+        2**-8 if dtype == "bfloat16" else 1e-6
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_orthogonal_has_the_moments_of_haar_measure(dtype):
+    draws = np.asarray(initializers.orthogonal("stack")(KEY, (20_000, 3, 3), dtype))
+    traces = np.trace(draws, axis1=1, axis2=2)
+    assert_close(draws.mean(axis=0), np.zeros((3, 3)), 0.02)
+    assert_close(np.mean(np.abs(traces) ** 2), 1.0, 0.04)
+    assert_close(np.mean(traces**2), float(dtype == "float32"), 0.04)
+
+
+def test_hadamard_is_sylvesters_in_blocks_with_random_signs():
+    blocks = [scipy.linalg.hadamard(size) / size**0.5 for size in (16, 4, 1)]
+    found = initializers.hadamard()(KEY, (21, 21))
+    signs = np.diag(found @ scipy.linalg.block_diag(*blocks).T).round()
+    assert set(signs) == {-1, 1}
+    assert_close(found, signs[:, None] * scipy.linalg.block_diag(*blocks))
+
+
+def test_identity():
+    assert_close(initializers.identity()(KEY, (2, 5)), np.eye(2, 5), 0)
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match="not a layout"):
+        initializers.orthogonal(1.0)
+    with pytest.raises(ValueError, match=r"\(5,\).*two axes"):
+        initializers.orthogonal()(KEY, (5,), jnp.float32)

@@ -1,0 +1,174 @@
+"""Four devices give what one gives, keep their sharding, and gather no leaf."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import stiefax
+from tests import oracle
+from tests.helpers import assert_close, stepper
+
+pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+
+# Shape, layout, sharding and dtype.
+LEAVES = {
+    "thin": ((512, 4), True, P("x", None), "float32"),
+    "tall": ((1024, 66), True, P("x", None), "float32"),
+    "wide": ((4, 512), True, P(None, "x"), "complex64"),
+    "column": ((512, 1), True, P("x", None), "float32"),
+    "half": ((512, 4), True, P("x", None), "bfloat16"),
+    "batch": ((8, 20, 20), "stack", P("x", None, None), "float32"),
+    "batch_rows": ((2, 256, 4), "stack", P(None, "x", None), "float32"),
+    "heads": ((8, 64, 4), "conv", P("x", None, None), "float32"),
+    "outputs_first": (
+        (4, 64, 3, 3),
+        stiefax.Layout(columns=0),
+        P(None, "x", None, None),
+        "float32",
+    ),
+}
+
+
+def mesh_of(axis_type):
+    return jax.make_mesh((4,), ("x",), (axis_type,))
+
+
+def problem(shape, layout, dtype):
+    tx = stiefax.constrain(stiefax.cayley_adam(0.2), optax.sgd(0.1), {"w": layout})
+    params = stiefax.orthonormalize({"w": oracle.normal(shape, dtype)}, {"w": layout})
+    return tx, params, {"w": oracle.normal(shape, dtype, 1)}
+
+
+def three_steps(step, params, state, gradients):
+    for _ in range(3):
+        params, state = step(params, state, gradients)
+    return params, state
+
+
+def check_against_one_device(axis_type, shape, layout, spec, dtype):
+    tx, params, gradients = problem(shape, layout, dtype)
+    expected = three_steps(stepper(tx), params, tx.init(params), gradients)
+    sharding = NamedSharding(mesh_of(axis_type), spec)
+    params, gradients = jax.device_put((params, gradients), sharding)
+    state = tx.init(params)
+    compiled = jax.jit(stepper(tx)).lower(params, state, gradients).compile()
+    # A compiled function refuses arguments whose sharding has changed.
+    found = three_steps(compiled, params, state, gradients)
+    assert_close(found, expected, 2**-9 if dtype == "bfloat16" else 1e-5)
+    assert found[0]["w"].sharding.is_equivalent_to(sharding, len(shape))
+    return compiled.as_text()
+
+
+@pytest.mark.parametrize(
+    "axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
+)
+@pytest.mark.parametrize("name", LEAVES)
+def test_long_and_batch_axes_are_never_gathered(name, axis_type):
+    program = check_against_one_device(axis_type, *LEAVES[name])
+    assert not re.search("all-gather|all-to-all|collective-permute", program)
+    reduced = re.findall(
+        r"\[([\d,]*)\]", "".join(re.findall(r"= (.*) all-reduce\(", program))
+    )
+    largest = max(
+        math.prod(map(int, filter(None, sizes.split(",")))) for sizes in reduced
+    )
+    assert largest < math.prod(LEAVES[name][0]) / 4
+
+
+@pytest.mark.parametrize(
+    "axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
+)
+@pytest.mark.parametrize(
+    ("shape", "layout", "spec"),
+    [
+        ((64, 8), True, P(None, "x")),
+        ((24, 24), True, P("x", None)),
+        ((3, 3, 8, 4), "conv", P(None, None, "x", None)),
+    ],
+    ids=["columns", "square", "input_channels"],
+)
+def test_other_shardings_give_the_same_result(shape, layout, spec, axis_type):
+    check_against_one_device(axis_type, shape, layout, spec, "float32")
+
+
+@pytest.mark.parametrize(
+    "axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
+)
+def test_the_other_functions_on_a_mesh(axis_type):
+    raw, mask = oracle.normal((8, 6, 4)), {"*": "conv"}
+    mesh = mesh_of(axis_type)
+    with jax.set_mesh(mesh):
+        params = stiefax.orthonormalize([jax.device_put(raw, P("x"))] * 4, mask)
+        assert params[0].sharding.is_equivalent_to(NamedSharding(mesh, P("x")), 3)
+        assert_close(params[0], oracle.polar(raw.reshape(48, 4)).reshape(raw.shape))
+        assert stiefax.orthogonality_error(params, mask) < 1e-6
+        assert "48x4" in str(stiefax.summary(params, mask))
+        tx = stiefax.constrain(stiefax.cayley_sgd(0.1, 0.9), optax.sgd(0.1), mask)
+        off = optax.tree.scale(3, params)
+        moved, _ = jax.jit(stepper(tx))(
+            off, jax.jit(tx.init)(off), optax.tree.zeros_like(off)
+        )
+        assert_close(moved, params)
+
+
+@pytest.mark.parametrize("shape", [(8, 12, 4), (8, 20, 20)], ids=str)
+def test_shard_map_over_the_batch(shape):
+    tx, params, gradients = problem(shape, "stack", "float32")
+    state = tx.init(params)
+    expected = three_steps(stepper(tx), params, state, gradients)
+    specs = jax.tree.map(lambda x: P("x") if x.ndim else P(), (params, state))
+    step = jax.shard_map(
+        stepper(tx),
+        mesh=mesh_of(AxisType.Auto),
+        in_specs=(*specs, P("x")),
+        out_specs=specs,
+    )
+    assert_close(three_steps(jax.jit(step), params, state, gradients), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "spec"),
+    [((64, 4), P("x")), ((64, 4), P(None, "x")), ((2, 64, 4), P(None, "x"))],
+)
+@pytest.mark.parametrize("constrained", [False, True])
+def test_shard_map_within_a_matrix_is_refused(shape, spec, constrained):
+    tx, params = stiefax.cayley_sgd(0.1), {"w": oracle.point(shape)}
+    tx = stiefax.constrain(tx, optax.sgd(0.1), {"w": "stack"}) if constrained else tx
+    step = jax.shard_map(
+        stepper(tx),
+        mesh=mesh_of(AxisType.Auto),
+        in_specs=(spec, P(), spec),
+        out_specs=(spec, P()),
+    )
+    with pytest.raises(ValueError, match="'w'.*outside shard_map"):
+        step(params, tx.init(params), params)
+
+
+@pytest.mark.parametrize("shape", [(16, 4), (20, 20)], ids=str)
+def test_replicas_agree_after_200_data_parallel_steps(shape):
+    tx, start = stiefax.cayley_sgd(0.01, 0.9), oracle.point(shape)
+    data = oracle.normal((8, *shape))
+
+    def train(data, average):
+        def body(carry, _):
+            return stepper(tx)(*carry, average(jnp.mean(carry[0] - data, axis=0))), None
+
+        return jax.lax.scan(body, (start, tx.init(start)), length=200)[0][0][None]
+
+    replicas = jax.shard_map(
+        lambda data: train(data, lambda x: jax.lax.pmean(x, "x")),
+        mesh=mesh_of(AxisType.Auto),
+        in_specs=P("x"),
+        out_specs=P("x"),
+    )
+    found = np.asarray(jax.jit(replicas)(data))
+    assert found.shape[0] == 4
+    assert (found == found[0]).all()
+    assert_close(found[:1], train(data, lambda x: x), 1e-5)
