@@ -5,6 +5,7 @@ at capped ones, on single leaves and on whole trees.
 """
 
 import argparse
+import functools
 import itertools
 import math
 import statistics
@@ -260,7 +261,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             dense &= max(max(shape[-2:]) for shape in shapes_of(case)) <= 8192
             chosen = [name for name in names if dense or name not in DENSE]
             settings = case, rule, regime, chosen, arguments.seconds, arguments.steps
-            rows.append(runs.once(settings, lambda s=settings: measure(*s)))  # type: ignore[misc]
+            rows.append(runs.once(settings, functools.partial(measure, *settings)))
     print()
     _print(rows, names)
 

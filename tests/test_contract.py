@@ -184,13 +184,23 @@ def test_gradients_through_updates_match_finite_differences(create, x64):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "complex64"])
-def test_state_keeps_its_structure_and_dtypes(create, dtype):
+@pytest.mark.parametrize("double", [False, True], ids=["x32", "x64"])
+def test_state_keeps_its_structure_and_dtypes(create, dtype, double):
     params = {"square": jnp.eye(4, dtype=dtype), "wide": jnp.eye(4, 16, dtype=dtype)}
     for tx in (create(RATE), optax.MultiSteps(create(RATE), 4)):
-        state = jax.eval_shape(tx.init, params)
-        with jax.numpy_rank_promotion("raise"):
+        with jax.enable_x64(double), jax.numpy_rank_promotion("raise"):
+            state = jax.eval_shape(tx.init, params)
             after = jax.eval_shape(tx.update, params, state, params)
         chex.assert_trees_all_equal_shapes_and_dtypes(after, (params, state))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex64"])
+def test_no_dtype_is_promoted_implicitly(dtype):
+    params = [jnp.eye(*shape, dtype=dtype) for shape in ((20, 20), (40, 2), (70, 66))]
+    for tx in (stiefax.cayley_sgd(RATE, 0.9), stiefax.cayley_adam(RATE)):
+        with jax.numpy_dtype_promotion("strict"):
+            updates, _ = jax.eval_shape(tx.update, params, tx.init(params), params)
+        chex.assert_trees_all_equal_shapes_and_dtypes(updates, params)
 
 
 def test_tree_map_params_finds_the_state(create):

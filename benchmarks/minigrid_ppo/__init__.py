@@ -1,0 +1,1 @@
+"""Multi-task PPO on MiniGrid: environments, networks and the learner."""

@@ -1,0 +1,124 @@
+"""Benchmarks run, record what they should, and measure what they say."""
+
+import argparse
+import importlib
+import json
+import sys
+
+import numpy as np
+import pytest
+
+from benchmarks import convergence, moore_ablation, step
+from benchmarks.common import contenders, report
+from benchmarks.common.runs import Runs
+from tests import oracle
+from tests.helpers import assert_close
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "printed"),
+    [
+        ("step", ["--cases", "12x4+2*3x3", "--seconds", "0.01"], "temporaries"),
+        ("convergence", [], "Procrustes"),
+        ("gram_schmidt", [], "qr"),
+        ("iterations", [], "repair=True"),
+        ("moore_ablation", [], "against plain"),
+        ("moore_minigrid", [], "effective_rank_before"),
+    ],
+)
+def test_a_quick_run_records_nothing(name, flags, printed, tmp_path, capsys):
+    main = importlib.import_module(f"benchmarks.{name}").main
+    main(["--quick", "--output", str(tmp_path), *flags])
+    assert printed in capsys.readouterr().out
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_record_holds_versions_hardware_and_valid_json(tmp_path):
+    arguments = argparse.Namespace(quick=False, output=tmp_path, seeds=3)
+    report.record("name", arguments, {"values": np.array([1 / 3, np.nan])})
+    (path,) = tmp_path.iterdir()
+    found = json.loads(path.read_text())
+    assert found["results"] == {"values": [0.333333, None]}
+    assert found["settings"] == {"seeds": 3}
+    assert found["versions"]["numpy"] == np.__version__
+    assert found["hardware"]["cores"] >= 1
+
+
+def test_a_missing_peer_is_skipped_with_a_word(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "pogo", None)
+    assert "pogo" not in contenders.available_peers()
+    assert "Skipping pogo" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["stiefax", "reference", *contenders.PEERS])
+@pytest.mark.parametrize("shape", [(12, 3), (2, 3, 12)], ids=str)
+def test_every_contender_descends_on_the_manifold(name, shape):
+    if name in contenders.PEERS:
+        pytest.importorskip(name.partition("_")[0])
+    point, gradient = oracle.point(shape), oracle.normal(shape)
+    contender = contenders.create(name, "sgd", 1e-3, [point])
+    contender.step(contender.native([gradient]))
+    (moved,), tangent = contender.points(), oracle.project(point, gradient)
+    assert np.vdot(point - moved, tangent) > 0.9 * np.linalg.norm(
+        point - moved
+    ) * np.linalg.norm(tangent)
+    assert contenders.spectral_error([moved]) == pytest.approx(
+        oracle.error(moved), abs=1e-12
+    )
+    assert oracle.error(moved) < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(200, 200), (512, 16)], ids=str)
+def test_the_step_benchmark_keeps_its_steps_at_one_size(shape):
+    random = np.random.default_rng(0)
+    points = [step._start(shape, random)]
+    first, second = ([step._gradient(shape, random)] for _ in range(2))
+    contender = contenders.create("stiefax", "sgd", 0.01 * 1.81**0.5, points)
+    gradients = step._gradients(contender, first, second)
+    for _ in range(10):
+        (before,) = contender.points()
+        contender.step(next(gradients))
+        assert np.linalg.norm(contender.points()[0] - before, 2) == pytest.approx(
+            0.01, rel=0.1
+        )
+
+
+@pytest.mark.parametrize("create", [convergence.pca, convergence.procrustes])
+def test_the_convergence_problems_have_a_gap_of_zero_at_their_optimum(create):
+    curve = convergence.descend(
+        create(16, np.random.default_rng(0)), "stiefax", 0.3, 400
+    )
+    assert abs(curve["gap"][-1]) < 1e-9
+
+
+def test_the_interval_is_students():
+    assert_close(report.mean_and_interval([1, 2, 3]), (2, 4.302653 / 3**0.5))
+
+
+def test_a_finished_run_is_kept_and_a_damaged_one_is_named(tmp_path):
+    assert Runs(tmp_path).once("settings", lambda: 1) == 1
+    assert Runs(tmp_path).once("settings", lambda: 2) == 1
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(SystemExit, match=f"{path.name} is damaged"):
+        Runs(tmp_path).once("settings", lambda: 2)
+
+
+def test_the_ablations_splits_share_no_image():
+    images = [
+        {bytes(image) for image in data.pictures.reshape(-1, 64)}
+        for data in moore_ablation.splits(0, 3000)
+    ]
+    assert len(set.union(*images)) == sum(map(len, images)) > 1700
+
+
+def test_alignment_sees_a_rotated_copy():
+    features, other = oracle.normal((2, 4000, 6))
+    assert_close(
+        moore_ablation.alignment(
+            np.stack([features, features @ oracle.point((6, 6))], -1)
+        ),
+        1.0,
+        1e-5,
+    )
+    assert moore_ablation.alignment(np.stack([features, other], -1)) < 0.01
