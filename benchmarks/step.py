@@ -125,7 +125,7 @@ def measure(
 
     methods = {}
     for name, contender in running.items():
-        for _ in range(min(steps - taken[name], int(seconds / times[name]))):
+        for _ in range(min(steps - taken[name], int(2 * seconds / times[name]))):
             advance(name)
         methods[name] = {
             "milliseconds": 1e3 * times[name],

@@ -139,6 +139,11 @@ def test_leaves_that_share_their_code_step_as_they_do_alone(backend, monkeypatch
     moved, state = one_step(tx, params, moves)
     assert_close(moved, list(map(oracle.retract, params, moves)))
     assert_close(stiefax.step_info(state)["3"].size, 0.15, 1e-5)
+    if backend == "cpu":
+        # At a step of zero, the retraction's derivative is the projection.
+        zeros = optax.tree.zeros_like(moves)
+        _, pull_back = jax.vjp(lambda moves: one_step(tx, params, moves)[0], zeros)
+        assert_close(pull_back(moves)[0], list(map(oracle.project, params, moves)))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64", "bfloat16"])

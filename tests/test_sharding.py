@@ -119,8 +119,11 @@ def test_the_other_functions_on_a_mesh(axis_type):
 
 
 @pytest.mark.parametrize("shape", [(8, 12, 4), (8, 20, 20)], ids=str)
-def test_shard_map_over_the_batch(shape):
-    tx, params, gradients = problem(shape, "stack", "float32")
+@pytest.mark.parametrize("leaves", [1, 4])
+def test_shard_map_over_the_batch(shape, leaves):
+    tx = stiefax.cayley_adam(0.2)
+    params = [oracle.point(shape, seed=seed) for seed in range(leaves)]
+    gradients = [oracle.normal(shape, seed=9)] * leaves
     state = tx.init(params)
     expected = three_steps(stepper(tx), params, state, gradients)
     specs = jax.tree.map(lambda x: P("x") if x.ndim else P(), (params, state))
