@@ -22,6 +22,7 @@ from tqdm import tqdm
 import stiefax
 import stiefax.linen
 from benchmarks.common import report
+from benchmarks.common.diversity import alignment
 from benchmarks.common.runs import Runs
 from stiefax import experts
 
@@ -150,19 +151,6 @@ def fit(variant: Variant, steps: int, rate: float, seed: int, data: Data) -> Any
 
     batches = jax.random.randint(batch_key, (steps, BATCH_SIZE), 0, len(data.labels))
     return jax.lax.scan(step, (params, tx.init(params)), batches)[0][0]
-
-
-def alignment(outputs: Array) -> Array:
-    """The mean linear CKA between experts, over a batch of outputs (batch, d, k).
-
-    It is 1 when one expert is a rotated copy of another, which a cosine cannot see.
-    """
-    centred = outputs - outputs.mean(axis=0)
-    overlap = jnp.sum(jnp.einsum("bik,bjl->klij", centred, centred) ** 2, axis=(2, 3))
-    lengths = jnp.sqrt(jnp.diag(overlap))
-    return jnp.mean(
-        (overlap / jnp.outer(lengths, lengths))[np.triu_indices(len(lengths), 1)]
-    )
 
 
 @functools.partial(jax.jit, static_argnums=0)

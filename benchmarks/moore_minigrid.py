@@ -16,11 +16,11 @@ from benchmarks.common import report
 from benchmarks.common.runs import Runs
 from benchmarks.minigrid_ppo.environments import SUITES
 from benchmarks.minigrid_ppo.networks import METHODS
-from benchmarks.minigrid_ppo.training import COPIES, Settings, train
+from benchmarks.minigrid_ppo.training import COPIES, Settings, final_alignment, train
 
 _DIVERSITY = [
     f"{measure}_{moment}"
-    for measure in ("pairwise_cosine", "effective_rank")
+    for measure in ("pairwise_cosine", "effective_rank", "cka")
     for moment in ("before", "after")
 ]
 # For each suite and method, each seed's evaluations.
@@ -117,7 +117,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     results: Results = {}
     for settings in _plan(arguments):
         seeds = results.setdefault(settings.suite, {}).setdefault(settings.method, [])
-        seeds.append(train(settings, runs).evaluations)
+        agent, _, evaluations = train(settings, runs)
+        evaluations[-1] |= final_alignment(settings, agent)
+        seeds.append(evaluations)
     _print(results)
     report.record(
         "moore_minigrid",

@@ -97,9 +97,7 @@ def _orthonormal_basis_jvp(
     within = matmul(inner(basis, change), inverse)
     lower = jnp.tril(within, -1)
     rotation = lower - adjoint(lower) + identity * (within - adjoint(within)) / 2
-    # Transposed, because products are faster with the long axis last.
-    moved = matmul(inverse.mT, change.mT) + matmul((rotation - within).mT, basis.mT)
-    return basis, moved.mT
+    return basis, matmul(change, inverse) + matmul(basis, rotation - within)
 
 
 @jax.custom_jvp

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from benchmarks import convergence, moore_ablation, step
-from benchmarks.common import contenders, report
+from benchmarks.common import contenders, diversity, report
 from benchmarks.common.runs import Runs
 from tests import oracle
 from tests.helpers import assert_close
@@ -115,10 +115,10 @@ def test_the_ablations_splits_share_no_image():
 def test_alignment_sees_a_rotated_copy():
     features, other = oracle.normal((2, 4000, 6))
     assert_close(
-        moore_ablation.alignment(
+        diversity.alignment(
             np.stack([features, features @ oracle.point((6, 6))], -1)
         ),
         1.0,
         1e-5,
     )
-    assert moore_ablation.alignment(np.stack([features, other], -1)) < 0.01
+    assert diversity.alignment(np.stack([features, other], -1)) < 0.01

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from benchmarks.common.diversity import alignment
 from benchmarks.common.runs import Runs
 from benchmarks.minigrid_ppo import learner
 from benchmarks.minigrid_ppo.environments import (
@@ -39,6 +40,11 @@ class Progress(NamedTuple):
     evaluations: list[dict[str, Any]]
 
 
+def _networks(settings: Settings) -> tuple[Network, Network]:
+    shape = settings.method, NUM_EXPERTS[settings.suite], settings.shared_head
+    return Network(*shape, NUM_ACTIONS, 0.01), Network(*shape, 1, 1.0)
+
+
 def _policy(network: Network, params: Any, random: np.random.Generator) -> Policy:
     def act(views: np.ndarray) -> np.ndarray:
         logits = np.asarray(learner.predict(network, params, views))
@@ -61,11 +67,24 @@ def _diversity(network: Network, params: Any, views: np.ndarray) -> dict[str, fl
     }
 
 
+def final_alignment(settings: Settings, agent: learner.Agent) -> dict[str, float]:
+    """The CKA between the actor's experts on fresh episodes, averaged over tasks."""
+    if settings.method == "single":
+        return {}
+    actor, seed = _networks(settings)[0], (settings.seed, _EVALUATING, settings.iterations)
+    policy = _policy(actor, agent.actor.params, np.random.default_rng(seed))
+    views = Environments(SUITES[settings.suite], COPIES, seed).rollout(policy, 32).observation
+    outputs = jax.jit(actor.apply)(agent.actor.params, views.reshape(len(views), -1, *VIEW))[1]
+    return {
+        f"cka_{moment}": float(np.mean([alignment(task) for task in vectors]))
+        for moment, vectors in (("before", outputs.raw), ("after", outputs.orthogonalized))
+    }
+
+
 def train(settings: Settings, runs: Runs) -> Progress:
     """Trains an agent, or goes on with its saved run."""
     tasks = SUITES[settings.suite]
-    shape = settings.method, NUM_EXPERTS[settings.suite], settings.shared_head
-    actor, critic = Network(*shape, NUM_ACTIONS, 0.01), Network(*shape, 1, 1.0)
+    actor, critic = _networks(settings)
     actor_key, critic_key = jax.random.split(jax.random.key(settings.seed))
 
     def start() -> Progress:
