@@ -16,6 +16,8 @@ _LAX_PRECISION = {
 # 1e-5 and more. Zero columns send them to the kernel that sums in blocks.
 _NARROWEST_BLOCKED = 4
 _SHORT_SUM = 32
+# On batches of matrices this small, a transposed copy beats the transposing kernel.
+_SMALL = 16
 # Beyond this many rows even the blocks' rounding can add up to 5e-6.
 _LONG_SUM = 65_536
 
@@ -77,6 +79,8 @@ def matmul(left: Array, right: Array, precision: Precision = "highest") -> Array
 def inner(left: Array, right: Array, precision: Precision = "highest") -> Array:
     """leftᴴ·right, for matrices of the same rows."""
     (rows, height), width = left.shape[-2:], right.shape[-1]
+    if left.ndim > 2 and _NARROWEST_BLOCKED <= rows <= _SMALL:
+        return matmul(jax.lax.optimization_barrier(adjoint(left)), right, precision)
     if rows > _SHORT_SUM and max(height, width) < _NARROWEST_BLOCKED:
         left, right = (pad(x, right=_NARROWEST_BLOCKED - 1) for x in (left, right))
         return inner(left, right, precision)[..., :height, :width]

@@ -94,7 +94,7 @@ def _orthonormal_basis_jvp(
     pivot = jnp.where(_is_noise(scale, scale), 1, scale).astype(triangle.dtype)
     inverse = solve_triangular(jnp.where(vanishing, pivot, triangle), identity)
 
-    within = matmul(inner(basis, change), inverse)
+    within = matmul(matmul(adjoint(basis), change), inverse)
     lower = jnp.tril(within, -1)
     rotation = lower - adjoint(lower) + identity * (within - adjoint(within)) / 2
     return basis, matmul(change, inverse) + matmul(basis, rotation - within)

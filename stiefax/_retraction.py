@@ -57,7 +57,7 @@ def cayley_step(
     if repair:
         along -= multiply(error / 2, along)
     turn = _linalg.skew(along)
-    tangent_gram = -multiply(turn, turn)
+    tangent_gram = inner(turn, turn, precision)
     outside = None
     if step_gram is not None:
         outside = step_gram - inner(along, along, precision)

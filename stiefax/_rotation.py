@@ -70,4 +70,7 @@ def _defect(step: Array, ratio: Array) -> Array:
     rows /= np.linalg.norm(rows, axis=0)
     probes = jnp.broadcast_to(jnp.asarray(rows, step.dtype), (*batch, *rows.shape))
     probed_gram = matmul(matmul(probes, _linalg.adjoint(step)), step)
-    return norm(4 * matmul(probes, ratio) + probed_gram)
+    residual = 4 * matmul(probes, ratio) + probed_gram
+    # Row by row, because XLA fuses products into a whole norm and then recomputes them.
+    squares = sum(map(_linalg.squared, jnp.unstack(residual, axis=-2)))
+    return jnp.sqrt(jnp.sum(squares, axis=-1))

@@ -115,9 +115,7 @@ def test_the_ablations_splits_share_no_image():
 def test_alignment_sees_a_rotated_copy():
     features, other = oracle.normal((2, 4000, 6))
     assert_close(
-        diversity.alignment(
-            np.stack([features, features @ oracle.point((6, 6))], -1)
-        ),
+        diversity.alignment(np.stack([features, features @ oracle.point((6, 6))], -1)),
         1.0,
         1e-5,
     )

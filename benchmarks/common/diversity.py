@@ -16,5 +16,3 @@ def alignment(outputs: Array) -> Array:
     return jnp.mean(
         (overlap / jnp.outer(lengths, lengths))[np.triu_indices(len(lengths), 1)]
     )
-
-

@@ -71,13 +71,25 @@ def final_alignment(settings: Settings, agent: learner.Agent) -> dict[str, float
     """The CKA between the actor's experts on fresh episodes, averaged over tasks."""
     if settings.method == "single":
         return {}
-    actor, seed = _networks(settings)[0], (settings.seed, _EVALUATING, settings.iterations)
+    actor, seed = (
+        _networks(settings)[0],
+        (settings.seed, _EVALUATING, settings.iterations),
+    )
     policy = _policy(actor, agent.actor.params, np.random.default_rng(seed))
-    views = Environments(SUITES[settings.suite], COPIES, seed).rollout(policy, 32).observation
-    outputs = jax.jit(actor.apply)(agent.actor.params, views.reshape(len(views), -1, *VIEW))[1]
+    views = (
+        Environments(SUITES[settings.suite], COPIES, seed)
+        .rollout(policy, 32)
+        .observation
+    )
+    outputs = jax.jit(actor.apply)(
+        agent.actor.params, views.reshape(len(views), -1, *VIEW)
+    )[1]
     return {
         f"cka_{moment}": float(np.mean([alignment(task) for task in vectors]))
-        for moment, vectors in (("before", outputs.raw), ("after", outputs.orthogonalized))
+        for moment, vectors in (
+            ("before", outputs.raw),
+            ("after", outputs.orthogonalized),
+        )
     }
 
 
