@@ -1,0 +1,32 @@
+import functools
+import pickle
+import sys
+from pathlib import Path
+
+import flax.serialization
+import jax
+import orbax.checkpoint
+
+import stiefax
+from tests.released import OPTIMIZERS, STEPS, advance, start
+
+folder = Path(sys.argv[1]).resolve()
+folder.mkdir()
+saved = {name: advance(name, start(name), 0) for name in OPTIMIZERS}
+continued = {name: advance(name, run, STEPS) for name, run in saved.items()}
+(folder / "saved.msgpack").write_bytes(flax.serialization.to_bytes(saved))
+(folder / "continued.msgpack").write_bytes(flax.serialization.to_bytes(continued))
+(folder / "saved.pickle").write_bytes(pickle.dumps(jax.device_get(saved)))
+with orbax.checkpoint.StandardCheckpointer() as checkpointer:
+    checkpointer.save(folder / "orbax", saved)
+# Orbax notes the absolute path here, and never reads it.
+(folder / "orbax" / "commit_success.txt").write_bytes(b"")
+
+# What a pickled configuration or log may hold beside the state.
+others = [
+    stiefax.Layout(columns=0, batch=(1,)),
+    stiefax.StepInfo(0.5, 0.0, 2),
+    functools.partial(stiefax.cayley_sgd, momentum=0.9),
+    stiefax.gram_schmidt,
+]
+(folder / "others.pickle").write_bytes(pickle.dumps(others))
