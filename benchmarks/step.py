@@ -1,10 +1,13 @@
 """What does one update cost, beside POGO, geoopt and the dense reference?
 
 Times a whole float32 update for SGD with momentum and for Adam, at small steps and
-at capped ones, on single leaves and on whole trees.
+at capped ones: on listed shapes, on batches of tiny matrices, on shapes drawn from
+--seed, and on whole trees. The PyTorch peers run eagerly, so POGO's formula is also
+timed under `jit`.
 """
 
 import argparse
+import collections
 import functools
 import itertools
 import math
@@ -14,7 +17,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 from matplotlib.figure import Figure
 
 from benchmarks.common import contenders, report, timing
@@ -23,7 +25,7 @@ from benchmarks.common.errors import spectral_error
 from benchmarks.common.runs import Runs
 
 # A case is leaves joined by "+", each "SHAPE" or "COUNT*SHAPE".
-TEN = [
+LISTED = [
     "64x64",
     "512x512",
     "2048x2048",
@@ -33,25 +35,34 @@ TEN = [
     "2304x256",
     "32x128x128",
     "64x1024x16",
-    "4096x3x3",
 ]
-OTHERS = [
-    "200x200",
-    "1000x1000",
-    "576x64",
-    "64x576",
-    "768x384",
-    "16x2048x8",
-    "1024x8x8",
-]
+TINY = ["3000x2x2", "4096x3x3", "2000x4x4", "2000x5x5", "1500x6x6", "1024x8x8"]
 TREES = ["2048x2048+32*128x128", "320*1024x32"]
-ROWS = ["4096x64", "40960x64"]
-ACCELERATOR = ["4096x4096", "8192x8192"]
 QUICK = ["64x64", "1024x64", "4096x16"]
 # The spectral norm of a step.
 REGIMES = {"small": 0.01, "capped": 1.0}
 DENSE = ("geoopt_cayley", "reference")
+# Each comparison is with the faster of these.
+RIVALS = {"eager": ("pogo", "geoopt_qr"), "jit": ("pogo_jit",)}
 Row = dict[str, Any]
+
+
+def drawn(seed: int, count: int) -> list[str]:
+    """Square, tall, wide, batched square and batched tall shapes in turn."""
+    random = np.random.default_rng(seed)
+
+    def size(least: float, most: float) -> int:
+        return round(math.exp(random.uniform(math.log(least), math.log(most))))
+
+    shapes = []
+    for kind in itertools.islice(itertools.cycle(range(5)), count):
+        short = size(32, 1024) if kind == 0 else size(8, 512 if kind < 3 else 96)
+        long = (
+            short if kind in (0, 3) else size(1.25 * short, 8192 if kind < 3 else 1024)
+        )
+        batch = [size(4, 2e6 / (long * short) if kind == 4 else 200)] * (kind >= 3)
+        shapes.append([*batch, short, long] if kind == 2 else [*batch, long, short])
+    return ["x".join(map(str, shape)) for shape in shapes]
 
 
 def shapes_of(case: str) -> list[tuple[int, ...]]:
@@ -138,51 +149,61 @@ def measure(
             leaf_bytes = sum(point.nbytes for point in points)
             methods[name]["compile_seconds"] = contender.compile_seconds
             methods[name]["temporaries"] = contender.temporary_bytes / leaf_bytes
-    peers = [times[name] for name in names if name in contenders.PEERS]
-    speedup = min(peers) / times["stiefax"] if peers else None
-    return {"case": case, "rule": rule, "regime": regime, "speedup": speedup, **methods}
+    speedups = {
+        label: min(times[name] for name in found) / times["stiefax"]
+        for label, rivals in RIVALS.items()
+        if (found := [name for name in rivals if name in times])
+    }
+    return {
+        "case": case,
+        "rule": rule,
+        "regime": regime,
+        "speedups": speedups,
+        **methods,
+    }
 
 
-def compile_seconds(case: str) -> dict[str, float]:
-    """Tracing, lowering and compiling from cold caches, beside `optax.adam`."""
-    points = [_start(shape, np.random.default_rng(0)) for shape in shapes_of(case)]
-    jax.clear_caches()
-    adam = JaxContender(optax.adam(1e-3), points)
-    ours: Any = contenders.create("stiefax", "sgd", 1e-3, points)
-    return {"optax_adam": adam.compile_seconds, "stiefax": ours.compile_seconds}
+def summarize(rows: list[Row]) -> list[Row]:
+    """The geometric mean and the worst of the speedups, over the single leaves."""
+    ratios = collections.defaultdict(dict[str, float])
+    for row in rows:
+        for rival, ratio in row["speedups"].items():
+            if len(shapes_of(row["case"])) == 1:
+                ratios[row["rule"], row["regime"], rival][row["case"]] = ratio
+    return [
+        {
+            **dict(zip(("rule", "regime", "against"), key, strict=True)),
+            "mean": statistics.geometric_mean(found.values()),
+            "worst": min(found.values()),
+            "worst_case": min(found, key=found.__getitem__),
+        }
+        for key, found in ratios.items()
+    ]
 
 
 def _print(rows: list[Row], names: Sequence[str]) -> None:
     for (rule, regime), found in itertools.groupby(
         rows, lambda r: (r["rule"], r["regime"])
     ):
-        print(f"{rule}, {regime} steps: milliseconds, then our own figures\n")
+        print(f"{rule}, {regime} steps: milliseconds, speedups, and our own figures\n")
         group = list(found)
         shown = [name for name in names if any(name in row for row in group)]
         ours = "products", "compile_seconds", "temporaries", "error", "steps"
         report.print_table(
-            ["case", *shown, "speedup", *ours],
+            ["case", *shown, *RIVALS, *ours],
             (
                 [row["case"]]
                 + [row.get(name, {}).get("milliseconds") for name in shown]
-                + [row["speedup"], *(row["stiefax"][key] for key in ours)]
+                + [row["speedups"].get(rival) for rival in RIVALS]
+                + [row["stiefax"][key] for key in ours]
                 for row in group
             ),
         )
-        for label, cases in (("the ten", TEN), ("the others", OTHERS)):
-            ratios = [row["speedup"] for row in group if row["case"] in cases]
-            if len(ratios) == len(cases) and all(ratios):
-                mean = statistics.geometric_mean(ratios)
-                print(
-                    f"Over {label}: mean speedup {mean:.2f}, worst {min(ratios):.2f}\n"
-                )
-    for row in rows:
-        if "reference" in row and row["rule"] == "sgd" and row["case"] in QUICK:
-            ratio = row["reference"]["milliseconds"] / row["stiefax"]["milliseconds"]
-            print(f"{row['case']}: {ratio:.1f} times as fast as the reference")
+    if summary := summarize(rows):
+        report.print_table(list(summary[0]), (row.values() for row in summary))
 
 
-def _draw(rows: list[Row], names: Sequence[str]) -> Figure:
+def draw(rows: list[Row], names: Sequence[str]) -> Figure:
     rows = [
         row
         for row in rows
@@ -190,7 +211,7 @@ def _draw(rows: list[Row], names: Sequence[str]) -> Figure:
     ]
     figure = Figure(figsize=(8, 1.5 + 0.28 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for name, marker in zip(names[1:], itertools.cycle("os^xd")):
+    for name, marker in zip(names[1:], itertools.cycle("os^xdv")):
         ratios = [
             row.get(name, {}).get("milliseconds", math.nan)
             / row["stiefax"]["milliseconds"]
@@ -212,11 +233,13 @@ def _draw(rows: list[Row], names: Sequence[str]) -> Figure:
     return figure
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = report.parser(__doc__)
     parser.add_argument(
         "--cases", nargs="+", type=_case, help="such as 32x128x128 or 8*64x4"
     )
+    parser.add_argument("--seed", type=int, default=0, help="draws further shapes")
+    report.add_counts(parser, ("--drawn", 10, "how many shapes to draw"))
     parser.add_argument(
         "--rules", nargs="+", choices=("sgd", "adam"), default=["sgd", "adam"]
     )
@@ -239,40 +262,40 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    arguments = _parse(argv)
-    accelerated = jax.default_backend() != "cpu"
-    peers = contenders.available_peers()
-    names = ["stiefax", *["stiefax_mixed"] * accelerated, *peers, "reference"]
-    main_cases = TEN + TREES + ACCELERATOR * accelerated
+def run(arguments: argparse.Namespace) -> tuple[list[Row], list[str]]:
+    """Measures and prints every case. Gives the rows, and the contenders' names."""
+    mixed = ["stiefax_mixed"] * (jax.default_backend() != "cpu")
+    names = ["stiefax", *mixed, "pogo_jit", *contenders.available_peers(), "reference"]
+    cases = LISTED + TINY + drawn(arguments.seed, arguments.drawn) + TREES
     plan = list(itertools.product(arguments.rules, arguments.regimes))
+    seconds = arguments.seconds
     if arguments.quick:
-        plan, arguments.seconds = plan[:1], min(arguments.seconds, 0.3)
+        cases, plan, seconds = QUICK, plan[:1], min(seconds, 0.3)
     runs = Runs.of("step", quick=not arguments.resume)
 
     rows = []
-    for rule, regime in plan:
-        headline = (rule, regime) == plan[0]
-        default = QUICK if arguments.quick else main_cases + (OTHERS + ROWS) * headline
-        for case in arguments.cases or default:
-            print(f"{rule}, {regime}: {case}", flush=True)
-            # The dense methods cost the same at any step size, and seconds on a tree.
-            dense = regime == "small" and not arguments.no_dense
-            dense &= case not in OTHERS + ROWS + TREES[1:]
-            dense &= max(max(shape[-2:]) for shape in shapes_of(case)) <= 8192
-            chosen = [name for name in names if dense or name not in DENSE]
-            settings = case, rule, regime, chosen, arguments.seconds, arguments.steps
-            rows.append(runs.once(settings, functools.partial(measure, *settings)))
+    for (rule, regime), case in itertools.product(plan, arguments.cases or cases):
+        print(f"{rule}, {regime}: {case}", flush=True)
+        # The dense methods cost the same at any step size, and seconds on long leaves.
+        dense = (rule, regime) == plan[0] and case in LISTED and not arguments.no_dense
+        left_out = [*DENSE * (not dense), *["pogo_jit"] * (rule != "sgd")]
+        chosen = [name for name in names if name not in left_out]
+        settings = case, rule, regime, chosen, seconds, arguments.steps
+        rows.append(runs.once(settings, functools.partial(measure, *settings)))
     print()
     _print(rows, names)
+    return rows, names
 
-    results: dict[str, Any] = {"rows": rows}
-    if not (arguments.quick or arguments.cases):
-        results["compile_seconds"] = compile_seconds(TREES[1])
-        print(f"Seconds to compile {TREES[1]}: {results['compile_seconds']}")
-    packages = contenders.peer_packages(peers)
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = parse(argv)
+    rows, names = run(arguments)
     report.record(
-        "step", arguments, results, figure=_draw(rows, names), packages=packages
+        "step",
+        arguments,
+        {"summary": summarize(rows), "rows": rows},
+        figure=draw(rows, names),
+        packages=contenders.peer_packages(names),
     )
 
 

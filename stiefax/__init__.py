@@ -1,23 +1,38 @@
 """Optax transformations that keep chosen weights orthonormal."""
 
-from stiefax import experts, geometry, initializers, reference
-from stiefax._constrain import constrain, orthonormalize
-from stiefax._diagnostics import StepInfo, orthogonality_error, step_info, summary
-from stiefax._layout import Layout
-from stiefax._optimizers import cayley_adam, cayley_sgd, on_manifold
-from stiefax._orthogonalize import gram_schmidt
-from stiefax._transforms import (
+from stiefax import (
+    _pickles,  # noqa: F401
+    experts,
+    geometry,
+    initializers,
+    reference,
+)
+from stiefax._leaves.layouts import Layout
+from stiefax._optim.blocks import (
     cayley_retraction,
     project_to_skew,
     scale_by_tangent_adam,
     tangent_momentum,
 )
+from stiefax._optim.constrain import ConstrainState, constrain, orthonormalize
+from stiefax._optim.diagnostics import StepInfo, orthogonality_error, step_info, summary
+from stiefax._optim.optimizers import cayley_adam, cayley_sgd, on_manifold
+from stiefax._optim.states import (
+    CayleyRetractionState,
+    ScaleByTangentAdamState,
+    TangentMomentumState,
+)
+from stiefax._step.orthogonalize import gram_schmidt
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CayleyRetractionState",
+    "ConstrainState",
     "Layout",
+    "ScaleByTangentAdamState",
     "StepInfo",
+    "TangentMomentumState",
     "cayley_adam",
     "cayley_retraction",
     "cayley_sgd",

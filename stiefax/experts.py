@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from stiefax import _linalg
-from stiefax._orthogonalize import gram_schmidt, polar_factor
+from stiefax._base import linalg
+from stiefax._step.orthogonalize import gram_schmidt, polar_factor
 
 __all__ = [
     "ExpertOutputs",
@@ -94,7 +94,9 @@ def orthogonality_penalty(outputs: Array) -> Array:
       >>> print(stiefax.experts.orthogonality_penalty(2 * jnp.eye(3, 2)))
       18.0
     """
-    return _linalg.squared_norm(_linalg.gram_error(_linalg.widen(outputs)))
+    outputs = linalg.widen(outputs)
+    gram = linalg.inner(outputs, outputs)
+    return linalg.squared_norm(gram - linalg.identity_like(gram))
 
 
 def pairwise_cosine(outputs: Array) -> Array:
@@ -109,11 +111,11 @@ def pairwise_cosine(outputs: Array) -> Array:
       >>> print(f"{stiefax.experts.pairwise_cosine(outputs):.2f}")
       0.60
     """
-    outputs = _linalg.widen(outputs)
-    squares = jnp.sum(_linalg.squared(outputs), axis=-2, keepdims=True)
+    outputs = linalg.widen(outputs)
+    squares = jnp.sum(linalg.squared(outputs), axis=-2, keepdims=True)
     scale = jax.lax.rsqrt(jnp.where(squares > 0, squares, 1))
     directions = outputs * scale.astype(outputs.dtype)
-    cosines = jnp.abs(jnp.triu(_linalg.inner(directions, directions), 1))
+    cosines = jnp.abs(jnp.triu(linalg.inner(directions, directions), 1))
     count = outputs.shape[-1]
     return jnp.sum(cosines, axis=(-2, -1)) / max(count * (count - 1) // 2, 1)
 
@@ -129,7 +131,7 @@ def effective_rank(outputs: Array) -> Array:
       >>> print(f"{stiefax.experts.effective_rank(jnp.eye(5, 3)):.2f}")
       3.00
     """
-    outputs = _linalg.widen(outputs)
+    outputs = linalg.widen(outputs)
     values = jnp.linalg.svd(outputs, compute_uv=False)
     total = jnp.sum(values, axis=-1, keepdims=True)
     shares = values / jnp.where(total > 0, total, 1)

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from stiefax import _checks, _leaf_checks, _leafwise, _linalg, _tangent, _trees
-from stiefax._linalg import adjoint, inner, matmul
-from stiefax._retraction import cayley_step
-from stiefax._tangent import Metric
+from stiefax._base import checks, leaf_checks, linalg, trees
+from stiefax._base.linalg import adjoint, inner, matmul
+from stiefax._leaves import leafwise
+from stiefax._step import tangent
+from stiefax._step.retraction import Retraction
+from stiefax._step.tangent import Metric
 
 __all__ = [
     "cayley",
@@ -29,17 +31,17 @@ __all__ = [
 
 def sym(matrix: ArrayLike) -> Array:
     """The Hermitian part (M + Mᴴ)/2 of square matrices."""
-    return _linalg.sym(_square(matrix))
+    return linalg.sym(_square(matrix))
 
 
 def skew(matrix: ArrayLike) -> Array:
     """The skew-Hermitian part (M − Mᴴ)/2 of square matrices."""
-    return _linalg.skew(_square(matrix))
+    return linalg.skew(_square(matrix))
 
 
 def project_tangent(point: ArrayLike, direction: ArrayLike) -> Array:
     """D − X sym(XᴴD): the nearest tangent vector at X to a direction D."""
-    return _on_matrices(_tangent.project, point, direction)
+    return _on_matrices(tangent.project, point, direction)
 
 
 def skew_generator(
@@ -55,12 +57,12 @@ def skew_generator(
       metric: with `"euclidean"`, WX is the projection of D. With `"canonical"`,
         W = DXᴴ − XDᴴ.
     """
-    _checks.metric(metric)
-    _leaf_checks.matrix_leaf("point", point)
-    _leaf_checks.dense_size("point", point)
+    checks.metric(metric)
+    leaf_checks.matrix_leaf("point", point)
+    leaf_checks.dense_size("point", point)
     point, direction = _pair(point, direction)
     dtype = point.dtype
-    point, direction = _linalg.widen(point), _linalg.widen(direction)
+    point, direction = linalg.widen(point), linalg.widen(direction)
     if point.shape[-2] < point.shape[-1]:
         point, direction = adjoint(point), adjoint(direction)
     if metric == "euclidean":
@@ -79,16 +81,16 @@ def cayley(matrix: ArrayLike) -> Array:
        [ 0.8  0.6]]
     """
     matrix = _square(matrix)
-    widened = _linalg.widen(matrix)
-    identity = _linalg.identity_like(widened)
+    widened = linalg.widen(matrix)
+    identity = linalg.identity_like(widened)
     return jnp.linalg.solve(identity - widened, identity + widened).astype(matrix.dtype)
 
 
 def inverse_cayley(matrix: ArrayLike) -> Array:
     """(Q − I)(Q + I)⁻¹: the A with cay(A) = Q. Q must not have the eigenvalue −1."""
     matrix = _square(matrix)
-    widened = _linalg.widen(matrix)
-    identity = _linalg.identity_like(widened)
+    widened = linalg.widen(matrix)
+    identity = linalg.identity_like(widened)
     return jnp.linalg.solve(widened + identity, widened - identity).astype(matrix.dtype)
 
 
@@ -113,22 +115,22 @@ def retract(
       [[0.6 0.8]]
     """
     if iterations is not None:
-        _checks.iterations(iterations)
+        checks.iterations(iterations)
     return _on_matrices(_retract, point, step, iterations=iterations)
 
 
 def _retract(point: Array, step: Array, iterations: int | None) -> Array:
-    retracted = cayley_step(
-        point, step, max_step=None, iterations=iterations, method="solve", repair=False
-    )
-    return point + retracted.update
+    # Projecting twice keeps a large normal part's rounding out of the step.
+    parts = tangent.split(point, tangent.project(point, step))
+    bare = Retraction(None, iterations, "solve", repair=False)
+    return bare.step(point, parts, 1.0).point
 
 
 def _square(matrix: ArrayLike) -> Array:
     matrix = jnp.asarray(matrix)
-    if matrix.ndim < 2 or not _linalg.is_square(matrix):
+    if matrix.ndim < 2 or not linalg.is_square(matrix):
         raise ValueError(
-            f"{_trees.describe('matrix', matrix)}, but must be square in its last two "
+            f"{trees.describe('matrix', matrix)}, but must be square in its last two "
             "axes. For a tall point, see project_tangent and retract."
         )
     return matrix if jnp.issubdtype(matrix.dtype, jnp.inexact) else matrix.astype(float)
@@ -136,10 +138,10 @@ def _square(matrix: ArrayLike) -> Array:
 
 def _pair(point: ArrayLike, direction: ArrayLike) -> tuple[Array, Array]:
     point, direction = jnp.asarray(point), jnp.asarray(direction)
-    _leaf_checks.matrix_leaf("point", point)
+    leaf_checks.matrix_leaf("point", point)
     if direction.shape != point.shape:
         raise ValueError(
-            f"{_trees.describe('point', point)}, but the direction {direction.shape}. "
+            f"{trees.describe('point', point)}, but the direction {direction.shape}. "
             "Give both the same shape."
         )
     dtype = jnp.result_type(point, direction)
@@ -153,6 +155,6 @@ def _on_matrices(
     **options: Any,
 ) -> Array:
     point, direction = _pair(point, direction)
-    points = _leafwise.matrices({"point": point})
-    results = _leafwise.map_matrices(function, points, {"point": direction}, **options)
+    points = leafwise.matrices({"point": linalg.widen(point)})
+    results = leafwise.map_matrices(function, points, {"point": direction}, **options)
     return results["point"].astype(point.dtype)

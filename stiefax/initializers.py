@@ -14,9 +14,10 @@ from jax import Array
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from stiefax import _layout, _linalg
-from stiefax._layout import LayoutLike
-from stiefax._orthogonalize import gram_schmidt
+from stiefax._base import linalg
+from stiefax._leaves import layouts
+from stiefax._leaves.layouts import LayoutLike
+from stiefax._step.orthogonalize import gram_schmidt, polished
 
 __all__ = ["hadamard", "identity", "orthogonal"]
 
@@ -66,7 +67,7 @@ def _initializer(
     layout: LayoutLike,
     default_dtype: DTypeLike,
 ) -> Initializer:
-    _layout.require_layout(layout)
+    layouts.require_layout(layout)
 
     def init(
         key: Array,
@@ -75,10 +76,10 @@ def _initializer(
         out_sharding: Any = None,
     ) -> Array:
         dtype = jax.dtypes.canonicalize_dtype(default_dtype if dtype is None else dtype)
-        reading = _layout.read("", jax.ShapeDtypeStruct(tuple(shape), dtype), layout)
+        reading = layouts.read("", jax.ShapeDtypeStruct(tuple(shape), dtype), layout)
         *batch, rows, columns = reading.matrix_shape
         tall_shape = (*batch, max(rows, columns), min(rows, columns))
-        matrices = tall(key, tall_shape, _linalg.working_dtype(dtype))
+        matrices = tall(key, tall_shape, linalg.working_dtype(dtype))
         leaf = reading.to_leaf(matrices if rows >= columns else matrices.mT).astype(
             dtype
         )
@@ -91,7 +92,7 @@ def _initializer(
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _haar(key: Array, shape: _Shape, dtype: jnp.dtype) -> Array:
-    return _linalg.polish(gram_schmidt(jax.random.normal(key, shape, dtype)))
+    return polished(gram_schmidt(jax.random.normal(key, shape, dtype)))
 
 
 def _identity(key: Array, shape: _Shape, dtype: jnp.dtype) -> Array:

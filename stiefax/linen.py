@@ -8,7 +8,9 @@ from jax import Array
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from stiefax import _linalg, _unitary, experts, initializers
+from stiefax import experts, initializers
+from stiefax._base import linalg
+from stiefax._layers import unitary
 
 __all__ = ["OrthogonalExperts", "UnitaryCell"]
 
@@ -106,8 +108,8 @@ class UnitaryCell(nn.RNNCellBase):
     def __call__(self, carry: Array, inputs: Array) -> tuple[Array, Array]:
         """The next state `(..., features)`, and the output `(..., 2 * features)`."""
         size, dtype = self.features, self.param_dtype
-        _unitary.check_dtype(dtype)
-        return _unitary.step(
+        unitary.check_dtype(dtype)
+        return unitary.step(
             carry,
             inputs,
             self.param(
@@ -117,7 +119,7 @@ class UnitaryCell(nn.RNNCellBase):
                 "input_kernel", self.kernel_init, (inputs.shape[-1], size), dtype
             ),
             self.param(
-                "bias", nn.initializers.zeros, (size,), _linalg.real_dtype(dtype)
+                "bias", nn.initializers.zeros, (size,), linalg.real_dtype(dtype)
             ),
         )
 

@@ -9,7 +9,9 @@ from jax import Array
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from stiefax import _linalg, _unitary, experts, initializers
+from stiefax import experts, initializers
+from stiefax._base import linalg
+from stiefax._layers import unitary
 
 __all__ = ["OrthogonalExperts", "UnitaryCell"]
 
@@ -108,7 +110,7 @@ class UnitaryCell(nnx.RNNCellBase):
         param_dtype: DTypeLike = jnp.complex64,
         rngs: nnx.Rngs,
     ) -> None:
-        _unitary.check_dtype(param_dtype)
+        unitary.check_dtype(param_dtype)
         size = hidden_features
         self.recurrent_kernel = nnx.Param(
             recurrent_kernel_init(rngs.params(), (size, size), param_dtype)
@@ -116,11 +118,11 @@ class UnitaryCell(nnx.RNNCellBase):
         self.input_kernel = nnx.Param(
             kernel_init(rngs.params(), (in_features, size), param_dtype)
         )
-        self.bias = nnx.Param(jnp.zeros(size, _linalg.real_dtype(param_dtype)))
+        self.bias = nnx.Param(jnp.zeros(size, linalg.real_dtype(param_dtype)))
 
     def __call__(self, carry: Array, inputs: Array) -> tuple[Array, Array]:
         """The next state, and the output: its real parts, then its imaginary parts."""
-        return _unitary.step(
+        return unitary.step(
             carry,
             inputs,
             self.recurrent_kernel[...],

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from stiefax import _checks, _layout, _trees
-from stiefax._diagnostics import StepInfo
-from stiefax._layout import LayoutLike
+from stiefax._base import checks, trees
+from stiefax._leaves import layouts
+from stiefax._leaves.layouts import LayoutLike
+from stiefax._optim.diagnostics import StepInfo
 
 try:
     from matplotlib import pyplot
@@ -55,7 +56,7 @@ def gram(
     """
     matrices = _matrices(leaf, layout)
     count, rows, columns = matrices.shape
-    _checks.number(
+    checks.number(
         "index",
         index,
         lambda value: value in range(count),
@@ -165,18 +166,18 @@ def _axes(ax: Axes | None) -> Axes:
 
 def _matrices(leaf: Any, layout: LayoutLike) -> np.ndarray:
     """The leaf as (count, rows, columns), in double precision on the host."""
-    _layout.require_layout(layout)
-    leaf = _trees.unbox(leaf)
+    layouts.require_layout(layout)
+    leaf = trees.unbox(leaf)
     if not hasattr(leaf, "shape"):
         raise ValueError(
             f"The leaf is a {type(leaf).__name__}, but a picture shows one array. "
             "Pick it out, as in params['Dense_0']['kernel']."
         )
-    reading = _layout.read("", leaf, layout)
+    reading = layouts.read("", leaf, layout)
     values = np.asarray(leaf).astype(complex if jnp.iscomplexobj(leaf) else float)
     if not np.isfinite(values).all():
         raise ValueError(
-            f"{_trees.describe('', leaf)} and entries that are not finite, so it "
+            f"{trees.describe('', leaf)} and entries that are not finite, so it "
             "cannot be drawn. optax.apply_if_finite skips the steps that cause them."
         )
     return values.transpose(reading.order).reshape(-1, *reading.matrix_shape[-2:])

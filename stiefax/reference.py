@@ -13,9 +13,11 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from stiefax import _checks, _leaf_checks, _leafwise, _linalg, _trees, geometry
-from stiefax._linalg import matmul, scale
-from stiefax._trees import PyTree
+from stiefax import geometry
+from stiefax._base import checks, leaf_checks, linalg, trees
+from stiefax._base.linalg import matmul, scale
+from stiefax._base.trees import PyTree
+from stiefax._leaves import leafwise
 
 __all__ = ["cayley_adam", "cayley_sgd"]
 
@@ -34,7 +36,7 @@ def cayley_sgd(
       >>> print(*(f"{entry:.3f}" for entry in (point + updates)[:, 0]))
       0.995 0.100
     """
-    _checks.decay("momentum", momentum)
+    checks.decay("momentum", momentum)
     return _optimizer(_sgd_step, learning_rate, iterations, decay=momentum)
 
 
@@ -46,7 +48,7 @@ def cayley_adam(
     iterations: int = 2,
 ) -> optax.GradientTransformationExtraArgs:
     """Cayley Adam, with the moments of `stiefax.scale_by_tangent_adam`."""
-    _checks.adam(b1, b2, eps)
+    checks.adam(b1, b2, eps)
     return _optimizer(_adam_step, learning_rate, iterations, b1=b1, b2=b2, eps=eps)
 
 
@@ -80,11 +82,11 @@ def _adam_step(
     eps: ArrayLike,
     **options: Any,
 ) -> tuple[Array, Array, Array]:
-    b1, b2, eps, count = (_linalg.real_scalar(x, point) for x in (b1, b2, eps, count))
+    b1, b2, eps, count = (linalg.real_scalar(x, point) for x in (b1, b2, eps, count))
     momentum = scale(b1, momentum) + scale(1 - b1, gradient)
-    second_moment = b2 * second_moment + (1 - b2) * _linalg.squared_norm(gradient)
+    second_moment = b2 * second_moment + (1 - b2) * linalg.squared_norm(gradient)
     generator = geometry.skew_generator(point, momentum)
-    ratio = (1 - b1**count) * (_linalg.safe_sqrt(second_moment / (1 - b2**count)) + eps)
+    ratio = (1 - b1**count) * (linalg.safe_sqrt(second_moment / (1 - b2**count)) + eps)
     update = _descend(point, scale(1 / ratio, generator), **options)
     return update, matmul(generator, point), second_moment
 
@@ -92,7 +94,7 @@ def _adam_step(
 def _descend(point: Array, generator: Array, rate: ArrayLike, iterations: int) -> Array:
     """Y − X after iterating Y ← X − ½αW(X + Y) from Y = X − αWX."""
     one_norm = jnp.max(jnp.sum(jnp.abs(generator), axis=-2), axis=-1)
-    step_size = jnp.minimum(_linalg.real_scalar(rate, point), 1 / (one_norm + 1e-8))
+    step_size = jnp.minimum(linalg.real_scalar(rate, point), 1 / (one_norm + 1e-8))
 
     def iterate(_: int, change: Array) -> Array:
         return scale(-step_size / 2, matmul(generator, 2 * point + change))
@@ -110,38 +112,38 @@ class _ReferenceState(NamedTuple):
 def _optimizer(
     step: Any, learning_rate: optax.ScalarOrSchedule, iterations: int, **options: Any
 ) -> optax.GradientTransformationExtraArgs:
-    _checks.learning_rate(learning_rate)
-    _checks.iterations(iterations)
+    checks.learning_rate(learning_rate)
+    checks.iterations(iterations)
 
     def init(params: PyTree) -> _ReferenceState:
-        for path, leaf in _leafwise.matrices(params).items():
-            _leaf_checks.dense_size(path, leaf)
-        zeros = _leafwise.zeros(params), _leafwise.zeros_per_matrix(params)
+        for path, leaf in leafwise.matrices(params).items():
+            leaf_checks.dense_size(path, leaf)
+        zeros = leafwise.zeros(params), leafwise.zeros_per_matrix(params)
         return _ReferenceState(jnp.zeros((), jnp.int32), *zeros)
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, _ReferenceState]:
-        points, gradients = _leafwise.points_and_gradients(params, updates)
+        points, gradients = leafwise.points_and_gradients(params, updates)
         count = jnp.asarray(optax.safe_increment(state.count))
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
-        results = _leafwise.map_matrices(
+        results = leafwise.map_matrices(
             step,
-            points,
+            jax.tree.map(linalg.widen, points),
             gradients,
-            _leafwise.state_leaves(state.momentum, points),
-            _leafwise.state_leaves(state.second_moment, points, per_matrix=True),
+            leafwise.state_leaves(state.momentum, points),
+            leafwise.state_leaves(state.second_moment, points, per_matrix=True),
             count=count,
             rate=rate,
             iterations=iterations,
             **options,
         )
-        changes, momentum, second_moment = _leafwise.unzip(results, 3)
+        changes, momentum, second_moment = leafwise.unzip(results, 3)
         state = _ReferenceState(
             count,
-            _trees.rebuild(state.momentum, momentum),
-            _trees.rebuild(state.second_moment, second_moment),
+            trees.rebuild(state.momentum, momentum),
+            trees.rebuild(state.second_moment, second_moment),
         )
-        return _leafwise.as_updates(changes, updates, params), state
+        return leafwise.as_updates(changes, updates, params), state
 
     return optax.GradientTransformationExtraArgs(init, update)

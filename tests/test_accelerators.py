@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import stiefax
-from stiefax import _linalg
+from stiefax._base import linalg
 from tests import oracle
 from tests.helpers import noise, run, stepper
 
@@ -43,17 +43,17 @@ def test_the_default_is_full_precision_products_only(tx, platform):
 @pytest.fixture(params=[10, 7], ids=["tf32", "bfloat16"])
 def unit_roundoff(request, monkeypatch):
     """Rounds the operands of every product that does not ask for full precision."""
-    exact = _linalg._product
+    exact = linalg._dot
 
-    def rounded(axes, left, right, precision):
+    def rounded(left, right, precision):
         if precision == "mixed":
             left, right = (
                 jax.lax.reduce_precision(x, 8, request.param) for x in (left, right)
             )
-        return exact(axes, left, right, "highest")
+        return exact(left, right, "highest")
 
     jax.clear_caches()
-    monkeypatch.setattr(_linalg, "_product", rounded)
+    monkeypatch.setattr(linalg, "_dot", rounded)
     yield 2.0 ** -(request.param + 1)
     jax.clear_caches()
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stiefax
-from stiefax._orthogonalize import polar_factor
+from stiefax._step.orthogonalize import polar_factor
 from tests import oracle
 from tests.helpers import assert_close, promised_error
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import stiefax
-from stiefax import _rotation
 from tests import oracle
 from tests.helpers import assert_close, one_step, promised_error, rounding
 
@@ -135,23 +134,3 @@ def test_drift_is_reported_and_kept_without_repair(shape):
         updates, state = tx.update(0 * point, tx.init(point), 1.01 * point)
         assert_close(stiefax.step_info(state)[""].drift, 0.0201 * columns**0.5, 1e-5)
         assert_close(1.01 * point + updates, point if repair else 1.01 * point)
-
-
-def test_short_tangent_steps_of_square_matrices_take_the_shortcut(monkeypatch):
-    general = _rotation._general_step
-
-    def marked(*arguments):
-        retracted = general(*arguments)
-        return retracted._replace(capped=~retracted.capped)
-
-    monkeypatch.setattr(_rotation, "_general_step", marked)
-    point = oracle.point((48, 48))
-    is_general = jax.jit(
-        lambda x, d: _rotation.rotation_step(x, d, jnp.ones(())).capped
-    )
-    for length in (0.0, 0.01, 0.2):
-        assert not is_general(point, oracle.step(point, length, tangent=True))
-    assert is_general(point, oracle.step(point, 0.01))
-    assert is_general(1.0001 * point, oracle.step(point, 0.01, tangent=True))
-    # X + D is on the manifold here, but D is not tangent.
-    assert is_general(point, -2 * point)

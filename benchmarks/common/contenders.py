@@ -4,6 +4,7 @@ Each keeps its matrices in the form that its authors advise, and is handed gradi
 in that form, so that no conversion is timed.
 """
 
+import functools
 import importlib
 import sys
 import time
@@ -14,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 
 import stiefax
 
@@ -35,16 +37,46 @@ class Contender(Protocol):
         """The current matrices, shaped like the starting points."""
 
 
+Step = Callable[[Any, Any, Any], tuple[Any, Any]]
+
+
+def stepper(tx: optax.GradientTransformation) -> Step:
+    """An Optax update and `apply_updates`."""
+
+    def step(params: Any, state: Any, gradients: Any) -> tuple[Any, Any]:
+        updates, state = tx.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def pogo_formula(rate: float) -> Step:
+    """POGO's step with momentum, in six products, to be compiled as ours is."""
+    multiply = functools.partial(jnp.matmul, precision="highest")
+
+    def tall(point: Array, momentum: Array) -> Array:
+        gram, along = multiply(point.mT, point), multiply(momentum.mT, point)
+        point -= rate / 2 * (multiply(momentum, gram) - multiply(point, along))
+        error = multiply(point.mT, point) - jnp.eye(point.shape[-1])
+        return point - multiply(point, error / 2)
+
+    def move(point: Array, momentum: Array) -> Array:
+        wide = point.shape[-2] < point.shape[-1]
+        return tall(point.mT, momentum.mT).mT if wide else tall(point, momentum)
+
+    def step(params: Any, momenta: Any, gradients: Any) -> tuple[Any, Any]:
+        momenta = optax.tree.add_scale(gradients, MOMENTUM, momenta)
+        return jax.tree.map(move, params, momenta), momenta
+
+    return step
+
+
 class JaxContender:
-    """An Optax update and `apply_updates` under `jit`, with buffers donated."""
+    """A step under `jit`, with buffers donated."""
 
-    def __init__(self, tx: optax.GradientTransformation, points: Arrays) -> None:
-        def step(params: Any, state: Any, gradients: Any) -> tuple[Any, Any]:
-            updates, state = tx.update(gradients, state, params)
-            return optax.apply_updates(params, updates), state
-
+    def __init__(self, init: Callable[[Any], Any], step: Step, points: Arrays) -> None:
         self.params = self.native(points)
-        self.state = tx.init(self.params)
+        self.state = init(self.params)
         self._step = jax.jit(step, donate_argnums=(0, 1))
         start = time.perf_counter()
         compiled = self._step.lower(self.params, self.state, self.params).compile()
@@ -117,11 +149,15 @@ def create(name: str, rule: str, rate: float, points: Arrays) -> Contender:
     """The contender of this name, for the rule `"sgd"` (with momentum) or `"adam"`."""
     if name in PEERS:
         return TorchContender(name, rule, rate, points)
+    if name == "pogo_jit":
+        return JaxContender(optax.tree.zeros_like, pogo_formula(rate), points)
     module: Any = stiefax.reference if name == "reference" else stiefax
     options = {"precision": "mixed"} if name == "stiefax_mixed" else {}
     if rule == "sgd":
-        return JaxContender(module.cayley_sgd(rate, MOMENTUM, **options), points)
-    return JaxContender(module.cayley_adam(rate, **options), points)
+        tx = module.cayley_sgd(rate, MOMENTUM, **options)
+    else:
+        tx = module.cayley_adam(rate, **options)
+    return JaxContender(tx.init, stepper(tx), points)
 
 
 def available_peers() -> list[str]:
@@ -148,7 +184,8 @@ def available_peers() -> list[str]:
     return found
 
 
-def peer_packages(peers: Sequence[str]) -> list[str]:
+def peer_packages(names: Sequence[str]) -> list[str]:
     """The distributions whose versions a record should hold."""
+    peers = set(names) & set(PEERS)
     packages = {"pogo-torch" if name == "pogo" else "geoopt" for name in peers}
     return ["torch", *sorted(packages)] if packages else []

@@ -3,18 +3,20 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax import Array
 
-from stiefax import _checks, _leaf_checks, _leafwise, _linalg, _masks, _sharding, _trees
-from stiefax._layout import Reading
-from stiefax._masks import Mask
-from stiefax._orthogonalize import polar_factor
-from stiefax._trees import PyTree
+from stiefax._base import checks, leaf_checks, linalg, trees
+from stiefax._base.trees import PyTree
+from stiefax._leaves import leafwise, masks, meshes
+from stiefax._leaves.layouts import Reading
+from stiefax._leaves.masks import Mask
+from stiefax._step.orthogonalize import polar_factor, polished
 
 
 class ConstrainState(NamedTuple):
+    """The states of `constrain`'s two optimisers, and how it read each leaf."""
+
     stiefel: optax.OptState
     other: optax.OptState
     # {signature: None} at each selected leaf. As structure it can be read under `jit`.
@@ -45,14 +47,14 @@ def constrain(
       >>> print(updates["bias"])
       [-0.1 -0.1]
     """
-    _checks.transformation("stiefel", stiefel)
-    _checks.transformation("other", other)
+    checks.transformation("stiefel", stiefel)
+    checks.transformation("other", other)
     on_selected = optax.with_extra_args_support(stiefel)
     on_rest = optax.with_extra_args_support(other)
 
     def init(params: PyTree) -> ConstrainState:
         # `optax.tree_map_params` probes with a placeholder that has no leaves.
-        readings = _masks.resolve(mask, params) if jax.tree.leaves(params) else {}
+        readings = masks.resolve(mask, params) if jax.tree.leaves(params) else {}
         selected, rest = _split(params, readings)
         selection = {
             path: {reading.signature: None} for path, reading in readings.items()
@@ -60,17 +62,17 @@ def constrain(
         return ConstrainState(
             stiefel=on_selected.init(selected),
             other=on_rest.init(rest),
-            selection=_trees.rebuild(params, selection),
+            selection=trees.rebuild(params, selection),
         )
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, ConstrainState]:
-        _leaf_checks.params_given(params)
-        readings = _masks.resolve(mask, params)
+        leaf_checks.params_given(params)
+        readings = masks.resolve(mask, params)
         _check_selection(state.selection, readings)
-        points, gradients = _trees.by_path(params), _trees.by_path(updates)
-        _leaf_checks.gradients_match(
+        points, gradients = trees.by_path(params), trees.by_path(updates)
+        leaf_checks.gradients_match(
             {path: gradients[path] for path in readings if path in gradients},
             {path: points[path] for path in readings},
         )
@@ -80,12 +82,12 @@ def constrain(
             selected, state.stiefel, selected_params, **extra_args
         )
         rest, other_state = on_rest.update(rest, state.other, rest_params, **extra_args)
-        changes = _trees.by_path(rest) | {
+        changes = trees.by_path(rest) | {
             path: readings[path].to_leaf(matrices, points[path])
-            for path, matrices in _trees.by_path(selected).items()
+            for path, matrices in trees.by_path(selected).items()
         }
         state = ConstrainState(stiefel_state, other_state, state.selection)
-        return _trees.rebuild(updates, changes), state
+        return trees.rebuild(updates, changes), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -105,41 +107,37 @@ def orthonormalize(params: PyTree, mask: Mask = None) -> PyTree:
       >>> print(stiefax.orthonormalize(jnp.array([[3.0], [4.0]])).T.round(3))
       [[0.6 0.8]]
     """
-    readings = _masks.resolve(mask, params)
-    leaves = _trees.by_path(params)
-    selected = _leafwise.matrices(_split(params, readings)[0])
-    for path, matrices in _leafwise.map_matrices(_nearest, selected).items():
+    readings = masks.resolve(mask, params)
+    leaves = trees.by_path(params)
+    selected = leafwise.matrices(_split(params, readings)[0])
+    for path, matrices in leafwise.map_matrices(_nearest, selected).items():
         leaf = leaves[path]
         matrices = matrices.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
-        leaves[path] = _sharding.placed_like(
-            readings[path].to_leaf(matrices, leaf), leaf
-        )
-    return _trees.rebuild(params, leaves)
+        leaves[path] = meshes.placed_like(readings[path].to_leaf(matrices, leaf), leaf)
+    return trees.rebuild(params, leaves)
 
 
 def _nearest(matrices: Array) -> Array:
-    largest = jax.lax.stop_gradient(_linalg.largest_entry(matrices))
-    polar = polar_factor(
-        _linalg.scale(1 / jnp.where(largest > 0, largest, 1), matrices)
-    )
-    return _linalg.polish(polar)
+    matrices = linalg.widen(matrices)
+    scaled = linalg.scale(1 / linalg.largest_entry(matrices), matrices)
+    return polished(polar_factor(scaled))
 
 
 def _split(tree: PyTree, readings: dict[str, Reading]) -> tuple[PyTree, PyTree]:
     """The selected leaves as matrices, and the rest, each with gaps for the other."""
-    rest = _trees.by_path(tree)
+    rest = trees.by_path(tree)
     selected = {
         path: reading.to_matrices(rest.pop(path)) for path, reading in readings.items()
     }
     return (
-        _trees.rebuild(tree, selected, gap=optax.MaskedNode()),
-        _trees.rebuild(tree, rest, gap=optax.MaskedNode()),
+        trees.rebuild(tree, selected, gap=optax.MaskedNode()),
+        trees.rebuild(tree, rest, gap=optax.MaskedNode()),
     )
 
 
 def _check_selection(selection: PyTree, readings: dict[str, Reading]) -> None:
-    keys = (path.rpartition("/") for path in _trees.by_path(selection, _trees.is_gap))
-    _leaf_checks.state_matches(
+    keys = (path.rpartition("/") for path in trees.by_path(selection, trees.is_gap))
+    leaf_checks.state_matches(
         {path: key for path, _, key in keys if key.startswith("batch=")},
         {path: reading.signature for path, reading in readings.items()},
         holds="the reading",

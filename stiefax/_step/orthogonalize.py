@@ -6,10 +6,12 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
-from stiefax._linalg import adjoint, identity_like, inner, matmul, widen
+from stiefax._base import gram, linalg
+from stiefax._base.linalg import adjoint, identity_like, inner, matmul, scale, widen
 
 # A pivot of fewer units of rounding than this is noise, not a direction.
 _NOISE_ULPS = 16
+_POLAR_DERIVATIVES = 3
 
 
 def gram_schmidt(vectors: ArrayLike) -> Array:
@@ -45,6 +47,56 @@ def polar_factor(vectors: ArrayLike) -> Array:
     return matmul(basis, _square_polar(inner(basis, widened))).astype(vectors.dtype)
 
 
+def polished(matrix: Array) -> Array:
+    """One Newton–Schulz turn, which removes a factorisation's rounding."""
+    return matrix - matmul(matrix, gram.error(matrix) / 2)
+
+
+def polar_derivative(polar: Array, matrix: Array, change: Array) -> tuple[Array, Array]:
+    """The JVP of the polar factor, whose value is known. It has two more derivatives.
+
+    The SVD's derivative fails at equal singular values, and `scan` drops a custom rule
+    from within another. So this differentiates corrections to the known value, each of
+    which is zero itself and makes one more derivative right.
+    """
+    constant = jax.lax.stop_gradient
+    polar = constant(polar)
+    unit = 1 / linalg.largest_entry(matrix)
+    values, basis = jnp.linalg.eigh(constant(inner(polar, scale(unit, matrix))))
+    largest = values[..., -1:]
+    fallback = jnp.where(_is_noise(largest, largest), 1, largest)
+    sums = values[..., :, None] + values[..., None, :]
+    sums = jnp.where(_is_noise(sums, largest[..., None]), fallback[..., None], sums)
+    sums = sums.astype(matrix.dtype)
+
+    def solve(right: Array) -> Array:
+        """The Ω with PΩ + ΩP = right, where P is the other polar factor."""
+        rotated = matmul(inner(basis, right), basis) / sums
+        return matmul(matmul(basis, rotated), adjoint(basis))
+
+    def moving(value: Array) -> Array:
+        return value - constant(value)
+
+    def follow(matrix: Array) -> Array:
+        matrix = scale(unit, matrix)
+
+        def correct(_: int, factor: Array) -> Array:
+            factor -= matmul(factor, moving(inner(factor, factor))) / 2
+            along = inner(factor, matrix)
+            factor_turn = matmul(factor, solve(moving(along - adjoint(along))))
+            if linalg.is_square(matrix):
+                return factor + factor_turn
+            outside = moving(matrix - matmul(factor, along))
+            inverse = solve(2 * jnp.broadcast_to(identity_like(along), along.shape))
+            return factor + factor_turn + matmul(outside, inverse)
+
+        # From this start, a path on the manifold is right to every order.
+        start = polar + scale(1 / fallback[..., 0], moving(matrix))
+        return jax.lax.fori_loop(0, _POLAR_DERIVATIVES, correct, start)
+
+    return jax.jvp(follow, (matrix,), (change,))
+
+
 def _checked(vectors: ArrayLike) -> Array:
     vectors = jnp.asarray(vectors)
     if vectors.ndim < 2 or not 0 < vectors.shape[-1] <= vectors.shape[-2]:
@@ -71,9 +123,9 @@ def _positive_qr(vectors: Array) -> tuple[Array, Array]:
     return basis * signs[..., None, :], triangle * signs[..., :, None]
 
 
-def _is_noise(value: Array, scale: Array) -> Array:
-    limits = jnp.finfo(scale.dtype)
-    return value <= jnp.maximum(_NOISE_ULPS * limits.eps * scale, limits.tiny**0.5)
+def _is_noise(value: Array, beside: Array) -> Array:
+    limits = jnp.finfo(beside.dtype)
+    return value <= jnp.maximum(_NOISE_ULPS * limits.eps * beside, limits.tiny**0.5)
 
 
 @jax.custom_jvp
@@ -89,9 +141,9 @@ def _orthonormal_basis_jvp(
     (vectors,), (change,) = primals, tangents
     basis, triangle = _positive_qr(vectors)
     identity = jnp.broadcast_to(identity_like(triangle), triangle.shape)
-    scale = jnp.max(jnp.abs(triangle), axis=-2, keepdims=True)
-    vanishing = (identity != 0) & _is_noise(jnp.abs(triangle), scale)
-    pivot = jnp.where(_is_noise(scale, scale), 1, scale).astype(triangle.dtype)
+    largest = jnp.max(jnp.abs(triangle), axis=-2, keepdims=True)
+    vanishing = (identity != 0) & _is_noise(jnp.abs(triangle), largest)
+    pivot = jnp.where(_is_noise(largest, largest), 1, largest).astype(triangle.dtype)
     inverse = solve_triangular(jnp.where(vanishing, pivot, triangle), identity)
 
     within = matmul(matmul(adjoint(basis), change), inverse)
@@ -110,13 +162,5 @@ def _square_polar(matrix: Array) -> Array:
 def _square_polar_jvp(
     primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[Array, Array]:
-    """Divides by sums of singular values, where the SVD's rule takes differences."""
-    (matrix,), (change,) = primals, tangents
-    left, values, right = jnp.linalg.svd(matrix)
-    sums = values[..., :, None] + values[..., None, :]
-    largest = values[..., :1, None]
-    fallback = jnp.where(_is_noise(largest, largest), 1, largest)
-    sums = jnp.where(_is_noise(sums, largest), fallback, sums).astype(matrix.dtype)
-    rotated = matmul(inner(left, change), adjoint(right))
-    rotation = (rotated - adjoint(rotated)) / sums
-    return matmul(left, right), matmul(matmul(left, rotation), right)
+    polar = _square_polar(jax.lax.stop_gradient(*primals))
+    return polar_derivative(polar, *primals, *tangents)

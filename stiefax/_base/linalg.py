@@ -1,5 +1,7 @@
 """Small operations on batches of matrices; the one place that sets precision."""
 
+import functools
+import math
 from typing import Literal
 
 import jax
@@ -7,19 +9,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from stiefax._base import xla
+
 Precision = Literal["highest", "mixed"]
 _LAX_PRECISION = {
     "highest": jax.lax.Precision.HIGHEST,
     "mixed": jax.lax.Precision.DEFAULT,
 }
-# XLA's CPU code adds up narrower products term by term, which at 30,000×3 is wrong by
-# 1e-5 and more. Zero columns send them to the kernel that sums in blocks.
-_NARROWEST_BLOCKED = 4
-_SHORT_SUM = 32
-# On batches of matrices this small, a transposed copy beats the transposing kernel.
-_SMALL = 16
-# Beyond this many rows even the blocks' rounding can add up to 5e-6.
-_LONG_SUM = 65_536
+# Adding m equal terms in turn can be wrong by m/3 roundings: 1e-6 for 64 in float32.
+_SHORTEST_BLOCK = 64
+# Kernels for wider products add in blocks of their own, 16 of which fit in this.
+_LONGEST_BLOCK = 4096
 
 
 def is_half(dtype: DTypeLike) -> bool:
@@ -63,52 +63,42 @@ def skew(matrix: Array) -> Array:
     return (matrix - adjoint(matrix)) / 2
 
 
-def pad(matrix: Array, *, bottom: int = 0, left: int = 0, right: int = 0) -> Array:
-    """Adds rows and columns of zeros."""
-    return jnp.pad(matrix, [(0, 0)] * (matrix.ndim - 2) + [(0, bottom), (left, right)])
-
-
-def _product(axes: str, left: Array, right: Array, precision: Precision) -> Array:
-    return jnp.einsum(axes, left, right, precision=_LAX_PRECISION[precision])
+def _dot(left: Array, right: Array, precision: Precision) -> Array:
+    return jnp.matmul(left, right, precision=_LAX_PRECISION[precision])
 
 
 def matmul(left: Array, right: Array, precision: Precision = "highest") -> Array:
-    return _product("...ij,...jk->...ik", left, right, precision)
+    dot = functools.partial(_dot, precision=precision)
+    return xla.product(dot, left, right, transposed=False)
 
 
 def inner(left: Array, right: Array, precision: Precision = "highest") -> Array:
-    """leftᴴ·right, for matrices of the same rows."""
-    (rows, height), width = left.shape[-2:], right.shape[-1]
-    if left.ndim > 2 and _NARROWEST_BLOCKED <= rows <= _SMALL:
-        return matmul(jax.lax.optimization_barrier(adjoint(left)), right, precision)
-    if rows > _SHORT_SUM and max(height, width) < _NARROWEST_BLOCKED:
-        left, right = (pad(x, right=_NARROWEST_BLOCKED - 1) for x in (left, right))
-        return inner(left, right, precision)[..., :height, :width]
-    return _product("...ji,...jk->...ik", jnp.conj(left), right, precision)
+    """leftᴴ·right, for matrices of the same rows. A long sum is taken in blocks."""
+    dot = functools.partial(_dot, precision=precision)
+    rows, width = left.shape[-2], max(left.shape[-1], right.shape[-1])
+    # The blocks' results must stay small beside the operands.
+    block = max(min(4 * width**2, _LONGEST_BLOCK), _SHORTEST_BLOCK, 8 * width)
+    if rows <= 2 * block:
+        return xla.product(dot, adjoint(left), right, transposed=True)
+    parts = dot(adjoint(_in_blocks(left, block)), _in_blocks(right, block))
+    return jnp.sum(parts, axis=(-4, -3))
+
+
+def _in_blocks(matrix: Array, longest: int) -> Array:
+    """Splits the rows into (shares, blocks, rows). No block spans two devices."""
+    *batch, rows, columns = matrix.shape
+    shares = math.gcd(rows, jax.device_count())
+    rows //= shares
+    blocks = math.ceil(rows / longest)
+    padding = [(0, 0)] * (len(batch) + 1) + [(0, -rows % blocks), (0, 0)]
+    padded = jnp.pad(matrix.reshape(*batch, shares, rows, columns), padding)
+    return padded.reshape(*batch, shares, blocks, -1, columns)
 
 
 def identity_like(matrix: Array) -> Array:
     """The p×p identity, with as many axes as a batch of n×p matrices."""
     identity = jnp.eye(matrix.shape[-1], dtype=matrix.dtype)
     return jax.lax.broadcast_to_rank(identity, matrix.ndim)
-
-
-def gram_error(matrix: Array, gram: Array | None = None) -> Array:
-    """XᴴX − I at full precision. `gram` is XᴴX, if the caller has it."""
-    identity = identity_like(matrix)
-    error = (inner(matrix, matrix) if gram is None else gram) - identity
-    if matrix.shape[-2] <= _LONG_SUM:
-        return error
-    # Squares rounded to a common grid add up exactly, and what is left over is small.
-    squares, grid = squared(matrix), 2 * epsilon(matrix)
-    coarse = jnp.round(squares / grid) * grid
-    diagonal = (jnp.sum(coarse, -2) - 1) + jnp.sum(squares - coarse, -2)
-    return jnp.where(identity != 0, diagonal[..., None].astype(error.dtype), error)
-
-
-def polish(matrix: Array) -> Array:
-    """One Newton–Schulz turn, which removes a factorisation's rounding."""
-    return matrix - matmul(matrix, gram_error(matrix) / 2)
 
 
 def is_square(matrix: Array) -> bool:
@@ -140,6 +130,14 @@ def norm(matrix: Array) -> Array:
     return safe_sqrt(squared_norm(matrix))
 
 
-def largest_entry(matrix: Array, columns: slice = slice(None)) -> Array:
-    # Slicing after the first maximum spares a copy.
-    return jnp.max(jnp.max(jnp.abs(matrix), axis=-2)[..., columns], axis=-1)
+def largest_entry(matrix: Array) -> Array:
+    """Each matrix's largest magnitude, as a constant that is safe to divide by."""
+    largest = jnp.max(jnp.abs(jax.lax.stop_gradient(matrix)), axis=(-2, -1))
+    tiny = jnp.finfo(largest.dtype).tiny
+    return jnp.where(largest == 0, 1, jnp.clip(largest, tiny, 1 / tiny))
+
+
+def norm_at_any_scale(matrix: Array) -> Array:
+    """The Frobenius norm, where the squares may overflow or vanish."""
+    largest = largest_entry(matrix)
+    return largest * norm(scale(1 / largest, matrix))

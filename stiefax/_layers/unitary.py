@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from stiefax import _linalg
+from stiefax._base import linalg
 
 
 def check_dtype(dtype: DTypeLike) -> None:
@@ -36,7 +36,7 @@ def _modrelu_gain(real: Array, imaginary: Array, bias: Array) -> Array:
     bias = jax.lax.broadcast_to_rank(bias, squared.ndim)
     # Zero has no phase. Smoothing |z| would give it a gain far above 1, which blank
     # inputs compound until the gradient overflows; so the gain there is 1 or 0.
-    at_zero = squared < _linalg.epsilon(squared) ** 2
+    at_zero = squared < linalg.epsilon(squared) ** 2
     gain = jax.nn.relu(1 + bias * jax.lax.rsqrt(jnp.where(at_zero, 1, squared)))
     return jnp.where(at_zero, (bias >= 0).astype(gain.dtype), gain)
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from stiefax import _linalg, _trees
+from stiefax._base import linalg, trees
 
 LARGEST_DENSE_SIZE = 16_384
 
@@ -25,7 +25,7 @@ def matrix_leaf(path: str, leaf: Any) -> None:
     else:
         return
     raise ValueError(
-        f"{_trees.describe(path, leaf)}, {problem}. Leave it out with a mask, as in "
+        f"{trees.describe(path, leaf)}, {problem}. Leave it out with a mask, as in "
         "stiefax.constrain(stiefel, other, '*/kernel'), or make it such a matrix."
     )
 
@@ -34,7 +34,7 @@ def dense_size(path: str, leaf: Any) -> None:
     size = max(leaf.shape[-2:])
     if size > LARGEST_DENSE_SIZE:
         raise ValueError(
-            f"{_trees.describe(path, leaf)}, so its dense generator would be "
+            f"{trees.describe(path, leaf)}, so its dense generator would be "
             f"{size}x{size}; the limit is {LARGEST_DENSE_SIZE}. Use the tuned path, "
             "which never forms it: stiefax.cayley_sgd, stiefax.cayley_adam or "
             "stiefax.geometry.retract."
@@ -52,7 +52,7 @@ def params_given(params: optax.Params | None) -> None:
 def gradients_match(gradients: Mapping[str, Any], points: Mapping[str, Any]) -> None:
     for path in sorted(gradients.keys() | points.keys()):
         gradient, point = gradients.get(path), points.get(path)
-        leaf = _trees.describe(path, gradient if point is None else point)
+        leaf = trees.describe(path, gradient if point is None else point)
         if point is None:
             problem = f"{leaf} in the gradients, but is no parameter"
         elif gradient is None:
@@ -86,11 +86,20 @@ def state_matches(
         )
 
 
+def chain_entries(state: Any, count: int) -> Any:
+    if len(state) != count:
+        raise ValueError(
+            f"The optimiser state has {len(state)} entries, but this optimiser's has "
+            f"{count}. Pass the state that its own tx.init(params) gave."
+        )
+    return state
+
+
 def copies_match(copies: Mapping[str, Any], points: Mapping[str, Any]) -> None:
     for path, point in points.items():
-        if _linalg.is_half(point.dtype) and path not in copies:
+        if linalg.is_half(point.dtype) and path not in copies:
             raise ValueError(
-                f"{_trees.describe(path, point)} and dtype {point.dtype}, but the "
+                f"{trees.describe(path, point)} and dtype {point.dtype}, but the "
                 "state was made for a wider dtype and has no float32 copy of it. Cast "
                 "the parameters before tx.init."
             )

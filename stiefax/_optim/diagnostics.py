@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from stiefax import _leafwise, _masks, _trees
-from stiefax._layout import Reading
-from stiefax._masks import Mask
-from stiefax._transforms import CayleyRetractionState
-from stiefax._trees import PyTree
+from stiefax._base import trees
+from stiefax._base.trees import PyTree
+from stiefax._leaves import leafwise, masks
+from stiefax._leaves.layouts import Reading
+from stiefax._leaves.masks import Mask
+from stiefax._optim.states import CayleyRetractionState
 
 
 class StepInfo(NamedTuple):
@@ -22,7 +23,7 @@ class StepInfo(NamedTuple):
     Attributes:
       size: the last step's size after the cap, in the units of `max_step`: an upper
         bound on the spectral norm of its tangent part.
-      drift: ‖XᴴX − I‖_F before that step, and before its repair. At the level of
+      drift: ‖XᴴX − I‖_F before that step, and before its repair. Near the level of
         rounding it is an estimate.
       capped: how many steps have been shortened since `init`.
     """
@@ -57,11 +58,11 @@ class Summary:
 
 
 def _errors(params: PyTree, readings: dict[str, Reading]) -> dict[str, Array]:
-    leaves = _trees.by_path(params)
+    leaves = trees.by_path(params)
     matrices = {
         path: reading.to_matrices(leaves[path]) for path, reading in readings.items()
     }
-    return _leafwise.largest_errors(_leafwise.matrices(matrices))
+    return leafwise.largest_errors(leafwise.matrices(matrices))
 
 
 def orthogonality_error(params: PyTree, mask: Mask = None) -> Array:
@@ -76,7 +77,7 @@ def orthogonality_error(params: PyTree, mask: Mask = None) -> Array:
       >>> print(stiefax.orthogonality_error(2 * jnp.eye(3, 1)))
       3.0
     """
-    errors = _errors(params, _masks.resolve(mask, params))
+    errors = _errors(params, masks.resolve(mask, params))
     with jax.numpy_dtype_promotion("standard"):
         return jnp.max(jnp.stack(list(errors.values())))
 
@@ -109,7 +110,7 @@ def step_info(opt_state: optax.OptState) -> dict[str, StepInfo]:
     info: dict[str, StepInfo] = {}
     for state in states:
         size, drift, capped = map(
-            _trees.by_path, (state.size, state.drift, state.capped)
+            trees.by_path, (state.size, state.drift, state.capped)
         )
         info |= {path: StepInfo(size[path], drift[path], capped[path]) for path in size}
     return info
@@ -130,10 +131,10 @@ def summary(params: PyTree, mask: Mask) -> Summary:
       bias    (2,)       float32  no
       kernel  (2, 3, 2)  float32  columns      6x2      0.0e+00
     """
-    readings = _masks.resolve(mask, params)
+    readings = masks.resolve(mask, params)
     errors = _errors(params, readings)
     table = [("leaf", "shape", "dtype", "constrained", "read as", "error")]
-    for path, leaf in _trees.by_path(params).items():
+    for path, leaf in trees.by_path(params).items():
         verdict = "no", "", ""
         if path in readings:
             rows, columns = readings[path].matrix_shape[-2:]

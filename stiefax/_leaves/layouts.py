@@ -1,15 +1,18 @@
 """How a leaf is read as a batch of matrices, and written back."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-import jax.numpy as jnp
+import jax
 from jax import Array
+from jax.sharding import PartitionSpec
 
-from stiefax import _leaf_checks, _sharding, _trees
+from stiefax._base import leaf_checks, trees
+from stiefax._leaves import meshes
 
 Axes = tuple[int, ...]
 
@@ -94,30 +97,41 @@ class Reading(NamedTuple):
     def to_matrices(self, leaf: Array) -> Array:
         if self._is_plain():
             return leaf
-        spec = _sharding.explicit_spec(leaf) or (None,) * len(self.shape)
+        spec = meshes.explicit_spec(leaf) or (None,) * len(self.shape)
         merged = tuple(
-            _sharding.merge(spec[axis] for axis in group) for group in self.groups
+            meshes.merge(spec[axis] for axis in group) for group in self.groups
         )
-        return _sharding.with_auto_axes(
-            lambda leaf: jnp.transpose(leaf, self.order).reshape(self.matrix_shape),
-            lambda _: merged,
-            leaf,
-        )
+        return _to_matrices(leaf, self, merged)
 
     def to_leaf(self, matrices: Array, like: Array | None = None) -> Array:
         """The inverse of `to_matrices`, sharded as `like` is."""
         if self._is_plain():
             return matrices
-        unmerged = [self.shape[axis] for axis in self.order]
-        back = [self.order.index(axis) for axis in range(len(self.shape))]
-        return _sharding.with_auto_axes(
-            lambda matrices: matrices.reshape(unmerged).transpose(back),
-            lambda _: () if like is None else _sharding.explicit_spec(like) or (),
-            matrices,
-        )
+        spec = None if like is None else meshes.explicit_spec(like)
+        return _to_leaf(matrices, self, spec or ())
 
     def _is_plain(self) -> bool:
         return self.groups == tuple((axis,) for axis in range(len(self.shape)))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _to_matrices(leaf: Array, reading: Reading, spec: meshes.Spec) -> Array:
+    return meshes.with_auto_axes(
+        lambda leaf: leaf.transpose(reading.order).reshape(reading.matrix_shape),
+        lambda _: PartitionSpec(*spec),
+        leaf,
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _to_leaf(matrices: Array, reading: Reading, spec: meshes.Spec) -> Array:
+    unmerged = [reading.shape[axis] for axis in reading.order]
+    back = [reading.order.index(axis) for axis in range(len(reading.shape))]
+    return meshes.with_auto_axes(
+        lambda matrices: matrices.reshape(unmerged).transpose(back),
+        lambda _: PartitionSpec(*spec),
+        matrices,
+    )
 
 
 def is_layout(value: Any) -> bool:
@@ -137,12 +151,12 @@ def require_layout(value: Any) -> None:
 
 def read(path: str, leaf: Any, layout: LayoutLike) -> Reading:
     """Applies a layout to a leaf, or says why it does not fit."""
-    _leaf_checks.matrix_leaf(path, leaf)
+    leaf_checks.matrix_leaf(path, leaf)
     rank = len(leaf.shape)
     if layout is True and rank > 2:
         conv, stack = read(path, leaf, "conv"), read(path, leaf, "stack")
         raise ValueError(
-            f"{_trees.describe(path, leaf)}, which can be read as a matrix in more "
+            f"{trees.describe(path, leaf)}, which can be read as a matrix in more "
             f'than one way. Give it a layout: "conv" for {conv.describe()}, "stack" '
             f"for {stack.describe()}, or stiefax.Layout(...)."
         )
@@ -164,4 +178,4 @@ def read(path: str, leaf: Any, layout: LayoutLike) -> Reading:
             rows=tuple(axis for axis in range(rank) if axis not in named),
             columns=tuple(axis % rank for axis in columns),
         )
-    raise ValueError(f"{_trees.describe(path, leaf)}, but {layout} {problem}.")
+    raise ValueError(f"{trees.describe(path, leaf)}, but {layout} {problem}.")

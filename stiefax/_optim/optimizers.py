@@ -1,21 +1,32 @@
-"""Optimisers: chains of the blocks, with no maths of their own."""
+"""The optimisers. Each has the state of a chain of blocks, and that chain's results.
+
+A chain's retraction would work out again what the block before it knew, so here one
+pass does the work of all.
+"""
 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax import Array
 from jax.typing import ArrayLike
 
-from stiefax import _checks, _leafwise, _linalg, _trees
-from stiefax._linalg import Precision
-from stiefax._tangent import Metric
-from stiefax._transforms import (
+from stiefax._base import checks, leaf_checks, linalg, trees
+from stiefax._base.linalg import Precision
+from stiefax._base.trees import PyTree
+from stiefax._leaves import leafwise
+from stiefax._optim import stages
+from stiefax._optim.blocks import (
     cayley_retraction,
     project_to_skew,
     scale_by_tangent_adam,
     tangent_momentum,
 )
-from stiefax._trees import PyTree
+from stiefax._optim.states import ScaleByTangentAdamState, TangentMomentumState
+from stiefax._step import rules
+from stiefax._step.retraction import Retraction
+from stiefax._step.tangent import Metric
 
 
 def cayley_sgd(
@@ -53,26 +64,39 @@ def cayley_sgd(
       >>> print(f"{loss(point):.3f}")
       -1.000
     """
-    _checks.learning_rate(learning_rate)
-    _checks.metric(metric)
+    checks.learning_rate(learning_rate)
+    checks.metric(metric)
     if momentum is None:
         if nesterov:
             raise ValueError("nesterov=True needs momentum. Give one, such as 0.9.")
         accumulate = optax.identity()
     else:
-        _checks.decay("momentum", momentum)
+        checks.decay("momentum", momentum)
         accumulate = tangent_momentum(momentum, nesterov, precision=precision)
-    projected_anyway = momentum is not None and metric == "euclidean"
-    return _chain_in_full_precision(
-        optax.identity()
-        if projected_anyway
-        else project_to_skew(metric, precision=precision),
+    scaling = optax.scale_by_learning_rate(learning_rate)
+    retraction = Retraction(max_step, iterations, precision=precision)
+    chain = optax.chain(
+        project_to_skew(metric, precision=precision),
         accumulate,
-        optax.scale_by_learning_rate(learning_rate),
-        cayley_retraction(
-            max_step=max_step, iterations=iterations, precision=precision
-        ),
+        scaling,
+        cayley_retraction(**retraction._asdict()),
     )
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, Any]:
+        projection, kept, schedule, last = leaf_checks.chain_entries(state, 4)
+        rate, schedule = _signed_rate(scaling, schedule)
+        rule: rules.Rule = rules.Projection(metric, precision)
+        if momentum is not None:
+            rule = rules.Momentum(momentum, nesterov, precision, metric)
+        updates, moments, last = stages.fused(
+            rule, rate, retraction, updates, kept, last, params
+        )
+        kept = kept if momentum is None else TangentMomentumState(*moments)
+        return updates, (projection, kept, schedule, last)
+
+    return optax.GradientTransformationExtraArgs(chain.init, update)
 
 
 def cayley_adam(
@@ -107,14 +131,27 @@ def cayley_adam(
       >>> print(stiefax.orthogonality_error(optax.apply_updates(point, updates)) < 1e-6)
       True
     """
-    _checks.learning_rate(learning_rate)
-    return _chain_in_full_precision(
+    checks.learning_rate(learning_rate)
+    scaling = optax.scale_by_learning_rate(learning_rate)
+    retraction = Retraction(max_step, iterations, precision=precision)
+    chain = optax.chain(
         scale_by_tangent_adam(b1, b2, eps, precision=precision),
-        optax.scale_by_learning_rate(learning_rate),
-        cayley_retraction(
-            max_step=max_step, iterations=iterations, precision=precision
-        ),
+        scaling,
+        cayley_retraction(**retraction._asdict()),
     )
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, Any]:
+        adam, schedule, last = leaf_checks.chain_entries(state, 3)
+        rate, schedule = _signed_rate(scaling, schedule)
+        rule = rules.Adam(optax.safe_increment(adam.count), b1, b2, eps, precision)
+        updates, moments, last = stages.fused(
+            rule, rate, retraction, updates, [adam.mu, adam.nu], last, params
+        )
+        return updates, (ScaleByTangentAdamState(rule.count, *moments), schedule, last)
+
+    return optax.GradientTransformationExtraArgs(chain.init, update)
 
 
 def on_manifold(
@@ -142,49 +179,37 @@ def on_manifold(
       >>> print(stiefax.orthogonality_error(optax.apply_updates(point, updates)) < 1e-6)
       True
     """
-    _checks.transformation("optimizer", optimizer)
-    return _chain_in_full_precision(
-        project_to_skew(metric, precision=precision),
-        _with_widened_params(optimizer),
-        cayley_retraction(
-            max_step=max_step, iterations=iterations, precision=precision
-        ),
-    )
+    checks.transformation("optimizer", optimizer)
+    inner = optax.with_extra_args_support(optimizer)
+    first = project_to_skew(metric, precision=precision)
+    retraction = Retraction(max_step, iterations, precision=precision)
+    final = cayley_retraction(**retraction._asdict())
+
+    def init(params: PyTree) -> tuple[optax.OptState, ...]:
+        return first.init(params), inner.init(_widened(params)), final.init(params)
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, Any]:
+        projection, proposer, last = leaf_checks.chain_entries(state, 3)
+        tangents, starts = stages.project(metric, retraction, updates, last, params)
+        steps, proposer = inner.update(
+            tangents, proposer, _widened(params), **extra_args
+        )
+        changes, last = stages.retract(retraction, steps, last, params, starts)
+        changes = leafwise.as_updates(trees.by_path(changes), updates, params)
+        return changes, (projection, proposer, last)
+
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _widened(tree: PyTree) -> PyTree:
-    return jax.tree.map(_linalg.widen, tree)
+    return jax.tree.map(linalg.widen, tree)
 
 
-def _chain_in_full_precision(
-    *blocks: optax.GradientTransformation,
-) -> optax.GradientTransformationExtraArgs:
-    """`optax.chain`, with its state, but rounding to half precision only at the end.
-
-    Between blocks, float16 would overflow on momentum and underflow on steps.
-    """
-    chain = optax.chain(*blocks)
-
-    def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, Any]:
-        _leafwise.points_and_gradients(params, updates)
-        changes, state = chain.update(_widened(updates), state, params, **extra_args)
-        return _leafwise.as_updates(_trees.by_path(changes), updates, params), state
-
-    return optax.GradientTransformationExtraArgs(chain.init, update)
-
-
-def _with_widened_params(
-    optimizer: optax.GradientTransformation,
-) -> optax.GradientTransformationExtraArgs:
-    inner = optax.with_extra_args_support(optimizer)
-
-    def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, Any]:
-        return inner.update(updates, state, _widened(params), **extra_args)
-
-    return optax.GradientTransformationExtraArgs(
-        lambda params: inner.init(_widened(params)), update
-    )
+def _signed_rate(
+    scaling: optax.GradientTransformation, state: optax.OptState
+) -> tuple[Array, optax.OptState]:
+    """What Optax's block would multiply by now, and its next state."""
+    rate, state = scaling.update(jnp.asarray(1.0), state)
+    return jnp.asarray(rate), state

@@ -1,15 +1,16 @@
 """What meshes and `shard_map` ask of the array code, in one place."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from stiefax import _trees
+from stiefax._base import trees
 
 Spec = tuple[Any, ...]
 
@@ -24,38 +25,42 @@ def _padded(spec: PartitionSpec, rank: int) -> Spec:
     return tuple(spec) + (None,) * (rank - len(spec))
 
 
+def place(array: Any) -> Hashable:
+    """Equal for arrays that one compiled program can take together."""
+    if isinstance(array, jax.core.Tracer | np.ndarray):
+        return None
+    return getattr(array.sharding, "mesh", array.sharding)
+
+
 def with_auto_axes(
-    function: Callable[..., Any], spec_of: Callable[[Any], Spec], *arrays: Array
+    function: Callable[..., Any], specs_of: Callable[[Any], Any], *arguments: Any
 ) -> Any:
     """Calls `function`, leaving the collectives on an explicit mesh to the compiler.
 
-    Explicit axes refuse to contract or merge a sharded axis. `spec_of` gives each
-    result's sharding from its shape; the first array gives the mesh.
+    Explicit axes refuse to contract or merge a sharded axis. `specs_of` turns the
+    results' shapes into their `PartitionSpec`s; the first array gives the mesh. Call
+    this under `jit`, which alone can find the devices outside `jax.set_mesh`.
     """
-    if explicit_spec(arrays[0]) is None:
-        return function(*arrays)
-    mesh = jax.typeof(arrays[0]).sharding.mesh
-
-    def call(*arrays: Array) -> Any:
-        shapes = (jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
-        shardings = jax.tree.map(
-            lambda result: NamedSharding(mesh, PartitionSpec(*spec_of(result))),
-            jax.eval_shape(function, *shapes),
+    first = jax.tree.leaves(arguments)[0]
+    if explicit_spec(first) is None:
+        return function(*arguments)
+    mesh = jax.typeof(first).sharding.mesh
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
+    shardings = jax.tree.map(
+        lambda spec: NamedSharding(mesh, spec),
+        specs_of(jax.eval_shape(function, *shapes)),
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(
+            function, axes=mesh.explicit_axes, out_sharding=shardings
         )
-        with jax.sharding.use_abstract_mesh(mesh):
-            automatic = jax.sharding.auto_axes(
-                function, axes=mesh.explicit_axes, out_sharding=shardings
-            )
-            return automatic(*arrays)
-
-    # Outside `jax.set_mesh`, only `jit` can find the devices, from its arguments.
-    return jax.jit(call)(*arrays)
+        return automatic(*arguments)
 
 
-def like_first(function: Callable[..., Any], *arrays: Array) -> Any:
-    """Calls `function`; results are sharded as the first array's leading axes are."""
-    spec = explicit_spec(arrays[0]) or ()
-    return with_auto_axes(function, lambda result: spec[: result.ndim], *arrays)
+def specs_like(array: Array, results: Any) -> Any:
+    """Specs that shard each result as the array's leading axes are."""
+    spec = explicit_spec(array) or ()
+    return jax.tree.map(lambda result: PartitionSpec(*spec[: result.ndim]), results)
 
 
 def zeros_per_matrix(matrices: Any, dtype: DTypeLike) -> Array:
@@ -74,7 +79,7 @@ def zeros_per_matrix(matrices: Any, dtype: DTypeLike) -> Array:
     return jnp.zeros(batch, dtype)
 
 
-def _varying_axes(array: Any) -> frozenset[str]:
+def varying_axes(array: Any) -> frozenset[str]:
     return jax.typeof(array).manual_axis_type.varying
 
 
@@ -84,12 +89,12 @@ def require_whole_matrices(path: str, matrices: Any, per_matrix: Any = None) -> 
     A shard does not say which axis was cut. But state with one number for each
     matrix can be cut along batch axes alone, so it vouches for those.
     """
-    suspect = _varying_axes(matrices)
+    suspect = varying_axes(matrices)
     if matrices.ndim > 2:
-        suspect -= suspect if per_matrix is None else _varying_axes(per_matrix)
+        suspect -= suspect if per_matrix is None else varying_axes(per_matrix)
     if suspect:
         raise ValueError(
-            f"{_trees.describe(path, matrices)} and differs along the shard_map axes "
+            f"{trees.describe(path, matrices)} and differs along the shard_map axes "
             f"{sorted(suspect)}, so it may be a piece of a matrix, and a step on a "
             "piece would be wrong. Call update outside shard_map, where jit shards it "
             "without gathering. Inside, keep the leaf replicated, or split it and its "

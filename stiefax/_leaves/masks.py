@@ -12,9 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from stiefax import _layout, _trees
-from stiefax._layout import LayoutLike, Reading
-from stiefax._trees import PyTree
+from stiefax._base import trees
+from stiefax._base.trees import PyTree
+from stiefax._leaves import layouts
+from stiefax._leaves.layouts import LayoutLike, Reading
 
 Mask = Any
 
@@ -23,7 +24,7 @@ def resolve(mask: Mask, params: PyTree) -> dict[str, Reading]:
     """The reading of each leaf that the mask selects, by path."""
     entries = _entries("stack" if mask is None else mask, params)
     # An entry may name a leaf that a filter or an outer `constrain` has removed.
-    nodes = _trees.by_path(params, is_leaf=_trees.is_gap)
+    nodes = trees.by_path(params, is_leaf=trees.is_gap)
     matches = {pattern: _matches(pattern, nodes) for pattern in entries}
     claims: dict[str, list[str]] = {path: [] for path in nodes}
     for pattern, paths in matches.items():
@@ -32,14 +33,14 @@ def resolve(mask: Mask, params: PyTree) -> dict[str, Reading]:
 
     readings = {}
     for path, leaf in nodes.items():
-        if claims[path] and not _trees.is_gap(leaf):
+        if claims[path] and not trees.is_gap(leaf):
             layout = _decide(path, leaf, claims[path], entries, matches)
             if layout is not False:
-                readings[path] = _layout.read(path, leaf, layout)
+                readings[path] = layouts.read(path, leaf, layout)
     if not readings:
         raise ValueError(
             "The mask selects no leaf, so nothing would be constrained. Select some of "
-            f"{list(_trees.by_path(params))[:8]}. A mask function sees the parameters "
+            f"{list(trees.by_path(params))[:8]}. A mask function sees the parameters "
             "without Flax's boxes, and an inner constrain only what the outer one left."
         )
     return readings
@@ -54,20 +55,20 @@ def _is_function(mask: Mask) -> bool:
 
 def _entries(mask: Mask, params: PyTree) -> dict[str, LayoutLike]:
     if _is_function(mask):
-        mask = mask(_trees.unbox(params))
+        mask = mask(trees.unbox(params))
     globs = [mask] if isinstance(mask, str) else mask
     if (
         isinstance(globs, list | tuple | set | frozenset)
         and not hasattr(globs, "_fields")
         and all(isinstance(glob, str) for glob in globs)
-        and not all(map(_layout.is_layout, globs))
+        and not all(map(layouts.is_layout, globs))
     ):
         return dict.fromkeys(globs, True)
 
     entries = {}
-    for pattern, layout in _trees.by_path(mask).items():
+    for pattern, layout in trees.by_path(mask).items():
         layout = bool(layout) if isinstance(layout, np.bool_) else layout
-        if not _layout.is_layout(layout):
+        if not layouts.is_layout(layout):
             raise ValueError(
                 f"The mask gives {pattern!r} the layout {layout!r}. Use False, True, "
                 '"conv", "stack" or stiefax.Layout(...).'
@@ -113,7 +114,7 @@ def _decide(
     ]
     if len({entries[pattern] for pattern in narrowest}) > 1:
         raise ValueError(
-            f"{_trees.describe(path, leaf)}, and the mask entries {narrowest} give it "
+            f"{trees.describe(path, leaf)}, and the mask entries {narrowest} give it "
             "different layouts, with none narrower than the rest. Add an entry with "
             "its whole path, or narrow one of them."
         )

@@ -1,0 +1,1 @@
+"""Checks, paths and small linear algebra. It imports nothing from above."""

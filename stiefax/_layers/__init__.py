@@ -1,0 +1,1 @@
+"""The pure functions under the Flax layers."""

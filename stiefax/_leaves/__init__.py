@@ -1,0 +1,1 @@
+"""From pytrees to batches of tall matrices, and back."""

@@ -1,0 +1,1 @@
+"""What Optax sees: blocks, optimisers, their states, and `constrain`."""

@@ -1,0 +1,180 @@
+"""The public blocks. Their chains define the optimisers."""
+
+from typing import Any
+
+import optax
+from jax.typing import ArrayLike
+
+from stiefax._base import checks
+from stiefax._base.linalg import Precision
+from stiefax._base.trees import PyTree
+from stiefax._leaves import leafwise
+from stiefax._optim import stages, states
+from stiefax._optim.states import (
+    CayleyRetractionState,
+    ScaleByTangentAdamState,
+    TangentMomentumState,
+)
+from stiefax._step import rules
+from stiefax._step.retraction import Retraction
+from stiefax._step.tangent import Metric
+from stiefax._step.variations import Method
+
+
+def project_to_skew(
+    metric: Metric = "euclidean", *, precision: Precision = "highest"
+) -> optax.GradientTransformationExtraArgs:
+    """Turns each gradient G into the tangent vector WX of its skew generator W.
+
+    Args:
+      metric: `"euclidean"` gives G − X sym(XᴴG), the orthogonal projection.
+        `"canonical"` gives G − XGᴴX, which is twice that for square X.
+      precision: `"highest"`, or `"mixed"` to use an accelerator's fast matrix units.
+
+    Examples:
+      >>> import jax.numpy as jnp, stiefax
+      >>> tx, point = stiefax.project_to_skew(), jnp.eye(3, 1)
+      >>> tangent, _ = tx.update(jnp.ones((3, 1)), tx.init(point), point)
+      >>> print(tangent.T)
+      [[0. 1. 1.]]
+    """
+    checks.metric(metric)
+    checks.precision(precision)
+
+    def init(params: PyTree) -> optax.EmptyState:
+        leafwise.matrices(params)
+        return optax.EmptyState()
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, optax.EmptyState]:
+        rule = rules.Projection(metric, precision)
+        return stages.direct(rule, updates, (), params)[0], state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def tangent_momentum(
+    decay: ArrayLike, nesterov: bool = False, *, precision: Precision = "highest"
+) -> optax.GradientTransformationExtraArgs:
+    """Keeps momentum in the tangent space: M ← π(decay·M + G).
+
+    One projection π both makes the gradient tangent and carries the old momentum to
+    the current point.
+
+    Args:
+      decay: the share of the momentum that each step keeps.
+      nesterov: whether to return π(decay·M + G) with the new M, instead of M.
+      precision: as in `project_to_skew`.
+
+    Examples:
+      >>> import jax.numpy as jnp, stiefax
+      >>> tx, point = stiefax.tangent_momentum(0.5), jnp.eye(2, 1)
+      >>> _, state = tx.update(jnp.ones((2, 1)), tx.init(point), point)
+      >>> print(tx.update(jnp.zeros((2, 1)), state, point)[0].T)
+      [[0.  0.5]]
+    """
+    checks.decay("decay", decay)
+    checks.choice("nesterov", nesterov, False, True)
+    checks.precision(precision)
+
+    def init(params: PyTree) -> TangentMomentumState:
+        return TangentMomentumState(leafwise.zeros(params))
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, TangentMomentumState]:
+        rule = rules.Momentum(decay, nesterov, precision)
+        directions, moments = stages.direct(rule, updates, [state.momentum], params)
+        return directions, TangentMomentumState(*moments)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def scale_by_tangent_adam(
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    *,
+    precision: Precision = "highest",
+) -> optax.GradientTransformationExtraArgs:
+    """Adam with tangent momentum, and one second moment for each matrix.
+
+    M ← π(b1·M + (1 − b1)G) and v ← b2·v + (1 − b2)‖G‖²_F. The result is M/(√v + eps),
+    after Adam's bias corrections, so its Frobenius norm is about 1 at most.
+
+    Args:
+      b1: the decay of the momentum.
+      b2: the decay of the second moment.
+      eps: added to the denominator.
+      precision: as in `project_to_skew`.
+
+    Examples:
+      >>> import jax.numpy as jnp, stiefax
+      >>> tx, point = stiefax.scale_by_tangent_adam(), jnp.eye(3, 1)
+      >>> gradient = jnp.array([[0.0], [30.0], [40.0]])
+      >>> print(tx.update(gradient, tx.init(point), point)[0].T.round(3))
+      [[0.  0.6 0.8]]
+    """
+    checks.adam(b1, b2, eps)
+    checks.precision(precision)
+
+    def init(params: PyTree) -> ScaleByTangentAdamState:
+        return states.adam_state(params)
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, ScaleByTangentAdamState]:
+        rule = rules.Adam(optax.safe_increment(state.count), b1, b2, eps, precision)
+        directions, moments = stages.direct(rule, updates, [state.mu, state.nu], params)
+        return directions, ScaleByTangentAdamState(rule.count, *moments)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def cayley_retraction(
+    *,
+    max_step: ArrayLike | None = 1.0,
+    iterations: int | None = None,
+    method: Method = "iterative",
+    repair: bool = True,
+    precision: Precision = "highest",
+) -> optax.GradientTransformationExtraArgs:
+    """Turns each step D into Y − X, where Y = cay(W/2)X lies on the manifold.
+
+    W is the Euclidean skew generator of D, which need not be tangent. **It must be
+    last in a chain:** whatever changes its updates leaves the manifold.
+
+    Args:
+      max_step: the longest step, by an upper bound on its spectral norm. A longer
+        one keeps its direction, is shortened, and is counted in `step_info`. More
+        than 1, or `None` for no cap, needs `method="solve"`.
+      iterations: `None` iterates until the result is the closed form to rounding. A
+        number s gives the iterate Yₛ of Li et al., which is not exactly orthonormal.
+      method: `"iterative"` uses matrix products only; `"solve"` a p×p solve.
+      repair: whether each step also removes the drift that it finds.
+      precision: `"highest"`, or `"mixed"` to run all but the repair's Gram matrix on
+        an accelerator's fast matrix units.
+
+    Examples:
+      >>> import jax.numpy as jnp, optax, stiefax
+      >>> tx = optax.chain(optax.sgd(1.0), stiefax.cayley_retraction())
+      >>> point, gradient = jnp.eye(2, 1), jnp.array([[0.0], [-1.0]])
+      >>> updates, _ = tx.update(gradient, tx.init(point), point)
+      >>> print(optax.apply_updates(point, updates).T.round(3))
+      [[0.6 0.8]]
+    """
+    checks.retraction(max_step, iterations, method)
+    checks.choice("repair", repair, False, True)
+    checks.precision(precision)
+    retraction = Retraction(max_step, iterations, method, repair, precision)
+
+    def init(params: PyTree) -> CayleyRetractionState:
+        return states.retraction_state(params, repair)
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, CayleyRetractionState]:
+        return stages.retract(retraction, updates, state, params)
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,0 +1,71 @@
+"""The blocks' states. They are a stored format: see docs/checkpoints.md."""
+
+import warnings
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from stiefax._base import linalg, trees
+from stiefax._base.trees import PyTree
+from stiefax._leaves import half, leafwise
+from stiefax._leaves.leafwise import Leaves
+
+
+class TangentMomentumState(NamedTuple):
+    """The state of `tangent_momentum`."""
+
+    momentum: PyTree
+
+
+class ScaleByTangentAdamState(NamedTuple):
+    """The state of `scale_by_tangent_adam`; `nu` has one number for each matrix."""
+
+    count: Array  # type: ignore[assignment]
+    mu: PyTree
+    nu: PyTree
+
+
+class CayleyRetractionState(NamedTuple):
+    """The fields of `StepInfo`, and a float32 copy of each half-precision leaf."""
+
+    size: PyTree
+    drift: PyTree
+    capped: PyTree
+    float32_copy: PyTree
+
+
+def adam_state(params: PyTree) -> ScaleByTangentAdamState:
+    return ScaleByTangentAdamState(
+        count=jnp.zeros((), jnp.int32),
+        mu=leafwise.zeros(params),
+        nu=leafwise.zeros_per_matrix(params),
+    )
+
+
+def retraction_state(params: PyTree, repair: bool) -> CayleyRetractionState:
+    _warn_if_off_manifold(leafwise.matrices(params), repair)
+    return CayleyRetractionState(
+        size=leafwise.zeros_per_matrix(params),
+        drift=leafwise.zeros_per_matrix(params),
+        capped=leafwise.zeros_per_matrix(params, counts=True),
+        float32_copy=half.copies(params),
+    )
+
+
+def _warn_if_off_manifold(points: Leaves, repair: bool) -> None:
+    for path, point in points.items():
+        if isinstance(point, jax.core.Tracer | jax.ShapeDtypeStruct):
+            continue
+        # One leaf at a time: too many collectives in flight hang a CPU's devices.
+        (error,) = leafwise.largest_errors({"": point}).values()
+        limit = max(1e-4, 2 * linalg.epsilon(point)) * min(point.shape[-2:]) ** 0.5
+        if not isinstance(error, jax.core.Tracer) and not float(error) <= limit:
+            outcome = "The first update will move it there. " if repair else ""
+            warnings.warn(
+                f"{trees.describe(path, point)} as a matrix and starts off the "
+                f"manifold: its orthogonality error is {float(error):.2g}. {outcome}"
+                "To start on it, use stiefax.orthonormalize(params, mask).",
+                stacklevel=4,
+            )

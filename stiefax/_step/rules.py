@@ -1,0 +1,108 @@
+"""What each optimiser makes of a gradient. Blocks and fused optimisers share these.
+
+A rule is called with points on the manifold, gradients and its moments.
+"""
+
+from typing import NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from stiefax._base import linalg
+from stiefax._base.linalg import Precision, matmul, scale
+from stiefax._step.tangent import Metric, Tangent, split
+
+Moments = tuple[Array, ...]
+
+# The distance from X to −X, which no step on the manifold exceeds.
+_LONGEST_NORMAL = 2.0
+
+
+class Proposal(NamedTuple):
+    """The direction is `factor` times the tangent; apart, neither overflows."""
+
+    tangent: Tangent
+    factor: ArrayLike
+    moments: Moments
+
+
+class Rule(Protocol):
+    @property
+    def precision(self) -> Precision: ...
+
+    def __call__(self, point: Array, gradient: Array, moments: Moments) -> Proposal: ...
+
+
+class Projection(NamedTuple):
+    """The gradient in a metric, with no momentum."""
+
+    metric: Metric
+    precision: Precision
+
+    def __call__(self, point: Array, gradient: Array, moments: Moments) -> Proposal:
+        return Proposal(split(point, gradient, self.metric, self.precision), 1.0, ())
+
+
+class Momentum(NamedTuple):
+    """M ← π(decay·M + G), where G is the gradient in a metric."""
+
+    decay: ArrayLike
+    nesterov: bool
+    precision: Precision
+    metric: Metric = "euclidean"
+
+    def __call__(self, point: Array, gradient: Array, moments: Moments) -> Proposal:
+        if self.metric == "canonical":
+            gradient = split(point, gradient, self.metric, self.precision).vector
+
+        def accumulate(momentum: Array) -> Tangent:
+            summed = gradient + scale(self.decay, momentum)
+            return split(point, summed, precision=self.precision)
+
+        tangent = accumulate(*moments)
+        ahead = accumulate(tangent.vector) if self.nesterov else tangent
+        return Proposal(ahead, 1.0, (tangent.vector,))
+
+
+class Adam(NamedTuple):
+    """Tangent momentum, over the root of one second moment for each matrix."""
+
+    count: Array  # type: ignore[assignment]
+    b1: ArrayLike
+    b2: ArrayLike
+    eps: ArrayLike
+    precision: Precision
+
+    def __call__(self, point: Array, gradient: Array, moments: Moments) -> Proposal:
+        count, b1, b2, eps = (
+            linalg.real_scalar(value, point)
+            for value in (self.count, self.b1, self.b2, self.eps)
+        )
+        mean, second = moments
+        summed = scale(b1, mean) + scale(1 - b1, gradient)
+        tangent = split(point, summed, precision=self.precision)
+        second = b2 * second + (1 - b2) * linalg.squared_norm(gradient)
+        spread = linalg.safe_sqrt(second) / (1 - b2**count) ** 0.5 + eps
+        # Without eps, a matrix that has had no gradient would get 0/0.
+        factor = 1 / ((1 - b1**count) * jnp.where(spread == 0, 1, spread))
+        return Proposal(tangent, factor, (tangent.vector, second))
+
+
+class GivenStep(NamedTuple):
+    """Someone else's step. A long normal part shortens it, lest its rounding steer."""
+
+    max_step: ArrayLike | None
+    precision: Precision
+
+    def __call__(self, point: Array, gradient: Array, moments: Moments) -> Proposal:
+        tangent = split(point, gradient, precision=self.precision)
+        if tangent.outside is None or self.max_step is None:
+            return Proposal(tangent, 1.0, ())
+        largest = linalg.largest_entry(tangent.normal)
+        normal = scale(1 / largest, tangent.normal)
+        squared = linalg.norm(matmul(normal, normal, self.precision))
+        size = largest * linalg.safe_sqrt(squared)
+        cap = linalg.real_scalar(self.max_step, point)
+        longest = _LONGEST_NORMAL * jnp.maximum(cap, 1)
+        return Proposal(tangent, longest / jnp.maximum(size, longest), ())

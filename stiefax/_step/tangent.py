@@ -1,0 +1,41 @@
+"""The tangent part of a direction, in the pieces that a step needs."""
+
+from typing import Literal, NamedTuple
+
+from jax import Array
+
+from stiefax._base import linalg
+from stiefax._base.linalg import Precision, inner, matmul
+
+Metric = Literal["euclidean", "canonical"]
+
+
+class Tangent(NamedTuple):
+    """π(Z) = XA + B. Under `jit`, a piece that is not used is not computed."""
+
+    vector: Array  # π(Z)
+    turn: Array  # A = skew(XᴴZ)
+    outside: Array | None  # B = Z − XXᴴZ, which square matrices lack
+    normal: Array  # sym(XᴴZ), which the projection drops
+
+
+def split(
+    point: Array,
+    direction: Array,
+    metric: Metric = "euclidean",
+    precision: Precision = "highest",
+) -> Tangent:
+    """WX, for the metric's skew generator W of a direction Z."""
+    along = inner(point, direction, precision)
+    turn, normal = linalg.skew(along), linalg.sym(along)
+    if metric == "canonical":
+        turn = 2 * turn
+    within = matmul(point, turn, precision)
+    if linalg.is_square(point):
+        return Tangent(within, turn, None, normal)
+    outside = direction - matmul(point, along, precision)
+    return Tangent(within + outside, turn, outside, normal)
+
+
+def project(point: Array, direction: Array) -> Array:
+    return split(point, direction).vector
