@@ -14,32 +14,45 @@ from jax import Array
 from stiefax._base import linalg
 from stiefax._base.linalg import inner, sym
 
-# A plain sum of this many float32 terms is right to 1e-6, whatever they are.
+# A plain sum of this many float32 terms is right to 2e-6, whatever they are.
 _SHORT_SUM = 32
+
+# Many pairs of whole numbers have this sum of squares, and float32 holds it. So they
+# make turns with no rounding of their own, and an exact identity stays one.
+_SQUARED_RADIUS = 5**2 * 13 * 17 * 29 * 37
+_UNIT = 2.0**-11
+_GAIN = _SQUARED_RADIUS * _UNIT**2
+_TURNS = _UNIT * np.array(
+    [
+        [[cosine, cosine], [sine, -sine]]
+        for sine in range(math.isqrt(_SQUARED_RADIUS))
+        if (cosine := math.isqrt(_SQUARED_RADIUS - sine**2)) ** 2 + sine**2
+        == _SQUARED_RADIUS
+    ]
+)
 
 
 def error(matrix: Array) -> Array:
     """XᴴX − I in one large product, right to a few roundings near the manifold."""
-    rows, columns = matrix.shape[-2:]
     identity = linalg.identity_like(matrix)
-    if rows <= _SHORT_SUM:
+    if matrix.shape[-2] <= _SHORT_SUM:
         return inner(matrix, matrix) - identity
+    mixed = _mix_rows(matrix)
+    # After a term near 1 a product loses the tiny ones. A sum adds them as a tree.
+    squares = jnp.sum(linalg.squared(mixed), axis=-2, keepdims=True)
+    gram = jnp.where(identity != 0, squares.astype(matrix.dtype), inner(mixed, mixed))
+    return (gram - _GAIN * identity) / _GAIN
 
-    # Unequal weights give each entry its own bias, so that they do not line up.
-    weights = _weights(columns).astype(linalg.real_dtype(matrix.dtype))
-    weighted = matrix * _along_columns(weights, matrix)
-    products = inner(weighted, weighted)
 
-    # Squares rounded to a common grid add up exactly, and what is left over is small.
-    squares = linalg.squared(weighted)
-    coarse = _round(squares, 2 * linalg.epsilon(matrix))
-    exact = jnp.sum(coarse, -2) - jax.lax.broadcast_to_rank(weights**2, matrix.ndim - 1)
-    diagonal = (exact + jnp.sum(squares - coarse, -2)).astype(matrix.dtype)
-
-    inverse = _along_columns(1 / weights, matrix)
-    return (
-        jnp.where(identity != 0, diagonal[..., None], products) * inverse * inverse.mT
+def _mix_rows(matrix: Array) -> Array:
+    """Turns each pair of rows by its own angle: the same sums, of unequal terms."""
+    pairs = linalg.in_blocks(matrix, 2)
+    turns = jnp.resize(_TURNS, (pairs.shape[-3], 2, 2, 1)).astype(matrix.dtype)
+    cosines, sines = (
+        jax.lax.broadcast_to_rank(turns[:, i], pairs.ndim) for i in (0, 1)
     )
+    mixed = cosines * pairs + sines * jnp.flip(pairs, axis=-2)
+    return mixed.reshape(*matrix.shape[:-2], -1, matrix.shape[-1])
 
 
 def exact_error(matrix: Array) -> Array:
@@ -61,13 +74,3 @@ def exact_error(matrix: Array) -> Array:
 
 def _round(values: Array, grid: float) -> Array:
     return jnp.round(values / grid) * grid
-
-
-def _weights(columns: int) -> np.ndarray:
-    """Fixed numbers from ½ to 1, of 12 bits, so that their squares are exact."""
-    # RandomState's stream is frozen, so results do not depend on NumPy's version.
-    return np.random.RandomState(0).randint(2**11, 2**12, columns) / 2**12
-
-
-def _along_columns(values: np.ndarray, matrix: Array) -> Array:
-    return jax.lax.broadcast_to_rank(values.astype(matrix.dtype), matrix.ndim)

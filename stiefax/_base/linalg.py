@@ -16,10 +16,11 @@ _LAX_PRECISION = {
     "highest": jax.lax.Precision.HIGHEST,
     "mixed": jax.lax.Precision.DEFAULT,
 }
-# Adding m equal terms in turn can be wrong by m/3 roundings: 1e-6 for 64 in float32.
-_SHORTEST_BLOCK = 64
-# Kernels for wider products add in blocks of their own, 16 of which fit in this.
-_LONGEST_BLOCK = 4096
+# Adding m equal terms in turn can be wrong by m/3 roundings. Kernels add products
+# this narrow term by term, and wider ones in blocks of a few hundred rows.
+_NARROW = 3
+_NARROW_BLOCK = 64
+_WIDE_BLOCK = 4096
 
 
 def is_half(dtype: DTypeLike) -> bool:
@@ -63,36 +64,51 @@ def skew(matrix: Array) -> Array:
     return (matrix - adjoint(matrix)) / 2
 
 
-def _dot(left: Array, right: Array, precision: Precision) -> Array:
-    return jnp.matmul(left, right, precision=_LAX_PRECISION[precision])
+def _product(axes: str, left: Array, right: Array, precision: Precision) -> Array:
+    return jnp.einsum(axes, left, right, precision=_LAX_PRECISION[precision])
 
 
 def matmul(left: Array, right: Array, precision: Precision = "highest") -> Array:
-    dot = functools.partial(_dot, precision=precision)
-    return xla.product(dot, left, right, transposed=False)
+    def plain(left: Array, right: Array) -> Array:
+        return _product("...ij,...jk->...ik", left, right, precision)
+
+    return xla.matmul(plain, left, right)
 
 
 def inner(left: Array, right: Array, precision: Precision = "highest") -> Array:
     """leftᴴ·right, for matrices of the same rows. A long sum is taken in blocks."""
-    dot = functools.partial(_dot, precision=precision)
-    rows, width = left.shape[-2], max(left.shape[-1], right.shape[-1])
-    # The blocks' results must stay small beside the operands.
-    block = max(min(4 * width**2, _LONGEST_BLOCK), _SHORTEST_BLOCK, 8 * width)
-    if rows <= 2 * block:
-        return xla.product(dot, adjoint(left), right, transposed=True)
-    parts = dot(adjoint(_in_blocks(left, block)), _in_blocks(right, block))
-    return jnp.sum(parts, axis=(-4, -3))
+
+    def plain(left: Array, right: Array) -> Array:
+        return _product("...ji,...jk->...ik", left, right, precision)
+
+    left, rows = jnp.conj(left), left.shape[-2]
+    narrow = max(left.shape[-1], right.shape[-1]) <= _NARROW
+    longest = _NARROW_BLOCK if narrow else _WIDE_BLOCK
+    if rows <= 2 * longest:
+        return xla.inner(
+            plain, functools.partial(matmul, precision=precision), left, right
+        )
+    share = rows // _shares(rows)
+    block = math.ceil(share / math.ceil(share / longest))
+    return jnp.sum(
+        plain(in_blocks(left, block), in_blocks(right, block)), axis=(-4, -3)
+    )
 
 
-def _in_blocks(matrix: Array, longest: int) -> Array:
-    """Splits the rows into (shares, blocks, rows). No block spans two devices."""
+def _shares(rows: int) -> int:
+    """A multiple of any number of devices that can share these rows evenly."""
+    return math.gcd(rows, jax.device_count())
+
+
+def in_blocks(matrix: Array, block: int) -> Array:
+    """Splits the rows into (shares, blocks, block), so that no block spans two devices.
+
+    Rows of zeros fill each share's last block.
+    """
     *batch, rows, columns = matrix.shape
-    shares = math.gcd(rows, jax.device_count())
-    rows //= shares
-    blocks = math.ceil(rows / longest)
-    padding = [(0, 0)] * (len(batch) + 1) + [(0, -rows % blocks), (0, 0)]
-    padded = jnp.pad(matrix.reshape(*batch, shares, rows, columns), padding)
-    return padded.reshape(*batch, shares, blocks, -1, columns)
+    shares = matrix.reshape(*batch, _shares(rows), -1, columns)
+    padding = [(0, 0)] * (len(batch) + 1) + [(0, -shares.shape[-2] % block), (0, 0)]
+    return jnp.pad(shares, padding).reshape(*shares.shape[:-2], -1, block, columns)
 
 
 def identity_like(matrix: Array) -> Array:
@@ -116,7 +132,7 @@ def squared(values: Array) -> Array:
 
 
 def squared_norm(matrix: Array) -> Array:
-    return jnp.sum(squared(matrix), axis=(-2, -1))
+    return xla.reduce_entries(jnp.add, squared(matrix))
 
 
 def safe_sqrt(values: Array) -> Array:
@@ -132,7 +148,7 @@ def norm(matrix: Array) -> Array:
 
 def largest_entry(matrix: Array) -> Array:
     """Each matrix's largest magnitude, as a constant that is safe to divide by."""
-    largest = jnp.max(jnp.abs(jax.lax.stop_gradient(matrix)), axis=(-2, -1))
+    largest = xla.reduce_entries(jnp.maximum, jnp.abs(jax.lax.stop_gradient(matrix)))
     tiny = jnp.finfo(largest.dtype).tiny
     return jnp.where(largest == 0, 1, jnp.clip(largest, tiny, 1 / tiny))
 

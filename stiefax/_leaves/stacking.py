@@ -5,6 +5,7 @@ would ask its host about each leaf's loops.
 """
 
 import collections
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -51,7 +52,8 @@ def _map_group(
     def call(group: list[_Arguments], shared: Any) -> list[Any]:
         if len(group) == 1:
             return [function(shared, *group)]
-        stacked = function(shared, jax.tree.map(lambda *each: jnp.stack(each), *group))
+        stacked = jax.tree.map(lambda *each: jnp.stack(each), *group)
+        stacked = xla.over_stack(functools.partial(function, shared), stacked)
         return [_take(stacked, xla.opaque_index(index)) for index in range(len(group))]
 
     def specs_of(results: list[Any]) -> list[Any]:

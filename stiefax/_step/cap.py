@@ -31,11 +31,9 @@ class Trial(NamedTuple):
 
 def trial(tangent: Tangent, rate: Array, cap: Array) -> Trial:
     tangent = jax.lax.stop_gradient(tangent)
-    length = norm_at_any_scale(tangent.turn)
-    normal = jnp.zeros_like(length)
-    if tangent.outside is not None:
-        length = jnp.hypot(length, norm_at_any_scale(tangent.outside))
-        normal = norm_at_any_scale(tangent.normal)
+    length = norm_at_any_scale(tangent.vector)
+    is_square = tangent.outside is None
+    normal = jnp.zeros_like(length) if is_square else norm_at_any_scale(tangent.normal)
     noise = _NORMAL_ULPS * linalg.epsilon(length) * normal
     least = jnp.maximum(length / tangent.turn.shape[-1] ** 0.25, noise)
     greatest = jnp.maximum(length, noise)

@@ -45,11 +45,12 @@ def step(
 
     # Update.
     straight = point + scale(factor * trial.rate, outside)
-    moved = straight + matmul(point + straight, total, precision)
+    bend = matmul(point + straight, total, precision)
 
     # That repaired the drift too, unless the step was shortened, turned far, or came
     # from a mostly normal direction. Those steps are polished.
     turned = size if tangent.outside is None else factor * jnp.sqrt(norm(turn_squared))
     kept = jnp.maximum(1 - factor**2, turned)
     kept = jnp.maximum(kept, size * factor * trial.normal_size / 2)
-    return Stepped(repair.polish(moved, kept > _MOST_KEPT, precision), size, capped)
+    moved = repair.polish(straight, bend, kept > _MOST_KEPT, precision)
+    return Stepped(moved, size, capped)

@@ -1,4 +1,8 @@
-"""Notices a point that is off the manifold, and takes it to its polar factor."""
+"""Takes points to their polar factors, by turns of X ← X − X(XᴴX − I)/2.
+
+`mend` is for before a step and `polish` for after it. Each is a loop that does not
+turn at all unless some matrix needs it.
+"""
 
 import functools
 
@@ -32,72 +36,82 @@ def mend(point: Array, tolerance: float) -> tuple[Array, Array]:
     """Replaces the disturbed points. It also gives each one's drift ‖XᴴX − I‖_F."""
     estimate = _estimate_drift(jax.lax.stop_gradient(point))
     disturbed = ~(estimate <= tolerance)
-    mended, drift = _polar_factor(point, disturbed, "highest")
+    mended, drift = _polar_factor(point, disturbed)
     drift = jnp.where(disturbed, drift, estimate)
     # Huge entries overflow the Gram matrix, but the state must stay finite.
     limit = jnp.finfo(drift.dtype).max
     return mended, jnp.nan_to_num(drift, nan=limit, posinf=limit)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def polish(point: Array, chosen: Array, precision: Precision) -> Array:
-    """Removes the rounding errors of the chosen points."""
-    return _newton_schulz(point, chosen, precision)[0]
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def polish(point: Array, change: Array, chosen: Array, precision: Precision) -> Array:
+    """point + change, with its rounding errors removed from the chosen matrices.
+
+    Keeping the two apart spares a pass over memory when none is chosen.
+    """
+
+    def turn(carry: _Carry) -> _Carry:
+        count, active, point, change = carry
+        point += change
+        error = jnp.where(active[..., None, None], gram.error(point), 0)
+        return count + 1, _is_large(error), point, matmul(point, error / -2, precision)
+
+    _, _, point, change = jax.lax.while_loop(
+        _unfinished, turn, (0, chosen, point, change)
+    )
+    return point + change
 
 
 @polish.defjvp
 def _polish_jvp(
-    precision: Precision, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+    precision: Precision, primals: tuple[Array, ...], tangents: tuple[Array, ...]
 ) -> tuple[Array, Array]:
     """Rounding errors have no derivative."""
-    point, chosen = primals
-    constant = jax.lax.stop_gradient(point)
-    return (point - constant) + polish(constant, chosen, precision), tangents[0]
+    point, change, chosen = jax.lax.stop_gradient(primals)
+    moving = (primals[0] - point) + (primals[1] - change)
+    return polish(point, change, chosen, precision) + moving, tangents[0] + tangents[1]
 
 
 def _estimate_drift(point: Array) -> Array:
     """‖XᴴX − I‖_F along a few fixed directions, without a large product."""
-    *batch, _, columns = point.shape
+    columns = point.shape[-1]
     if columns <= 2 * _PROBES:
         return norm(inner(point, point) - linalg.identity_like(point))
     # RandomState's stream is frozen, so results do not depend on NumPy's version.
     directions = np.random.RandomState(0).standard_normal((columns, _PROBES))
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     probes = jnp.asarray(directions, point.dtype)
-    probes = jnp.broadcast_to(probes, (*batch, *probes.shape))
-    return norm(inner(matmul(point, probes), point) - probes.mT)
+    images = inner(point, matmul(point, probes))
+    return norm(images - jax.lax.broadcast_to_rank(probes, point.ndim))
 
 
-def _newton_schulz(
-    point: Array, chosen: Array, precision: Precision
-) -> tuple[Array, Array]:
-    """Turns X ← X − X(XᴴX − I)/2 until the chosen points are done; none, if none is.
-
-    It also gives the drift that the first turn found.
-    """
-    epsilon = linalg.epsilon(point)
+def _unfinished(carry: _Carry) -> Array:
+    count, active, point, _ = carry
     # A turn multiplies small singular values by 1.5, and none starts far below ε².
-    most_turns = 4 * jnp.finfo(point.dtype).nmant
+    return jnp.any(active) & (count < 4 * jnp.finfo(point.dtype).nmant)
 
-    def unfinished(carry: _Carry) -> Array:
-        count, _, active, _ = carry
-        return jnp.any(active) & (count < most_turns)
+
+def _is_large(error: Array) -> Array:
+    """Whether a turn, which leaves ¾ of its square, is not enough. False for NaN."""
+    return linalg.squared_norm(error) > linalg.epsilon(error)
+
+
+@jax.custom_jvp
+def _polar_factor(point: Array, chosen: Array) -> tuple[Array, Array]:
+    """That of the chosen points, and the drift that the first turn found."""
 
     def turn(carry: _Carry) -> _Carry:
-        count, point, active, first_drift = carry
+        count, active, point, drift = carry
         error = gram.error(point)
-        drift = norm(error)
-        turned = point - matmul(point, error / 2, precision)
+        drift = jnp.where(count == 0, norm(error), drift)
         far = (count == 0) & ~(drift < 1)
+        turned = point - matmul(point, error / 2)
         turned = jnp.where(far[..., None, None], _within_reach(point), turned)
         point = jnp.where(active[..., None, None], turned, point)
-        # A turn leaves ¾ of the drift's square. NaN ends the loop too.
-        active &= far | (drift**2 > epsilon)
-        return count + 1, point, active, jnp.where(count == 0, drift, first_drift)
+        return count + 1, active & (far | _is_large(error)), point, drift
 
-    start = 0, point, chosen, jnp.zeros_like(chosen, linalg.real_dtype(point.dtype))
-    _, point, _, drift = jax.lax.while_loop(unfinished, turn, start)
-    return point, drift
+    unknown = jnp.zeros_like(chosen, linalg.real_dtype(point.dtype))
+    return jax.lax.while_loop(_unfinished, turn, (0, chosen, point, unknown))[2:]
 
 
 def _within_reach(point: Array) -> Array:
@@ -110,15 +124,11 @@ def _within_reach(point: Array) -> Array:
     ) ** 0.5
 
 
-_polar_factor = jax.custom_jvp(_newton_schulz, nondiff_argnums=(2,))
-
-
 @_polar_factor.defjvp
 def _polar_factor_jvp(
-    precision: Precision, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    """The polar factor's, also where none was needed: any change off it would be."""
-    point, chosen = primals
-    polar, drift = _newton_schulz(jax.lax.stop_gradient(point), chosen, precision)
-    polar, change = orthogonalize.polar_derivative(polar, point, tangents[0])
+    """For every point, since any that left the manifold would be chosen."""
+    polar, drift = _polar_factor(*jax.lax.stop_gradient(primals))
+    polar, change = orthogonalize.polar_derivative(polar, primals[0], tangents[0])
     return (polar, drift), (change, jnp.zeros_like(drift))

@@ -50,7 +50,5 @@ class Retraction(NamedTuple):
         )
         if self.method == "solve" and self.repair:
             # A long step makes the solve ill-conditioned.
-            every = jnp.ones_like(stepped.capped)
-            polished = repair.polish(stepped.point, every, self.precision)
-            return stepped._replace(point=polished)
+            return stepped._replace(point=repair.mend(stepped.point, 0)[0])
         return stepped

@@ -9,12 +9,12 @@ from jax import Array
 from stiefax._base import linalg
 from stiefax._base.linalg import Precision, matmul, squared_norm
 
-# The order is then 512, which is enough in float64 for ‖R‖₂ ≤ 0.9.
+# The order is then 511, which is enough in float64 for ‖R‖₂ ≤ 0.9.
 _MOST_DOUBLINGS = 8
 # The remainder that may be left, by a bound in the Frobenius norm.
 _REMAINDER_ULPS = 2
 
-_Carry = tuple[int, Array, Array, Array]
+_Carry = tuple[int, Array, Array]
 
 
 def solve(ratio: Array) -> Array:
@@ -23,26 +23,22 @@ def solve(ratio: Array) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def geometric(ratio: Array, precision: Precision) -> Array:
-    """R + R² + …, to the order 1, 4, 8, 16, … that the batch needs.
+    """R + R² + …, until the next term is below rounding or NaN in every matrix.
 
-    Each doubling takes two products. A matrix with NaN does not prolong the loop.
+    It multiplies out (I + R)(I + R²)(I + R⁴)…, so two products double the order.
     """
     tolerance = _REMAINDER_ULPS * linalg.epsilon(ratio)
 
     def unfinished(carry: _Carry) -> Array:
-        count, _, _, remainder = carry
-        return jnp.any(remainder > tolerance) & (count < _MOST_DOUBLINGS)
+        count, _, power = carry
+        return jnp.any(squared_norm(power) > tolerance) & (count < _MOST_DOUBLINGS)
 
     def double(carry: _Carry) -> _Carry:
-        count, total, power, _ = carry
+        count, total, power = carry
         power = matmul(power, power, precision)
-        total = jnp.where(count == 0, total + power, total)
-        added = matmul(total, power, precision)
-        remainder = jnp.sqrt(squared_norm(added) * squared_norm(power))
-        return count + 1, total + added, power, remainder
+        return count + 1, total + power + matmul(total, power, precision), power
 
-    start = 0, ratio, ratio, squared_norm(ratio)
-    return jax.lax.while_loop(unfinished, double, start)[1]
+    return jax.lax.while_loop(unfinished, double, (0, ratio, ratio))[1]
 
 
 # A loop of unknown length cannot be reversed. The solve can, to any order.

@@ -28,13 +28,15 @@ def split(
     """WX, for the metric's skew generator W of a direction Z."""
     along = inner(point, direction, precision)
     turn, normal = linalg.skew(along), linalg.sym(along)
+    dropped = normal
     if metric == "canonical":
-        turn = 2 * turn
+        turn, dropped = 2 * turn, linalg.adjoint(along)
     within = matmul(point, turn, precision)
     if linalg.is_square(point):
+        # Tangent to rounding, however large the normal part was.
         return Tangent(within, turn, None, normal)
-    outside = direction - matmul(point, along, precision)
-    return Tangent(within + outside, turn, outside, normal)
+    vector = direction - matmul(point, dropped, precision)
+    return Tangent(vector, turn, vector - within, normal)
 
 
 def project(point: Array, direction: Array) -> Array:
