@@ -9,7 +9,10 @@ EXTRA_moore_minigrid := minigrid
 EXTRA_rotations := llm
 EXTRA_unitary_rnn := rnn
 
-.PHONY: demo test check bench notebooks docs
+# JAX's plugin for the accelerator that this machine shows, if any.
+PLUGIN ?= $(if $(wildcard /dev/nvidia[0-9]*),cuda12,$(if $(wildcard /dev/accel[0-9]* /dev/vfio/[0-9]*),tpu))
+
+.PHONY: demo test check bench accelerator notebooks docs
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.extra-demo
@@ -26,6 +29,10 @@ check: $(VENV)/.extra-check
 bench: $(if $(NAME),$(VENV)/.extra-$(or $(EXTRA_$(NAME)),bench))
 	$(if $(NAME),,$(error Name a benchmark, as in: make bench NAME=step ARGS=--quick))
 	$(BIN)/python -m benchmarks.$(NAME) $(ARGS)
+
+accelerator: $(VENV)/.extra-accelerator
+	$(if $(PLUGIN),$(BIN)/python -m pip install --quiet "jax[$(PLUGIN)]")
+	$(BIN)/python -m benchmarks.accelerator $(ARGS)
 
 # ARGS=--inplace saves the new outputs.
 notebooks: $(VENV)/.extra-notebooks

@@ -59,7 +59,9 @@ def polar(matrix):
 
 def error(point):
     """The largest ‖XᴴX − I‖₂ in a batch."""
-    return np.abs(np.linalg.svdvals(wide(point)) ** 2 - 1).max()
+    point = wide(point)
+    point = point if point.shape[-2] >= point.shape[-1] else adjoint(point)
+    return np.abs(np.linalg.eigvalsh(adjoint(point) @ point) - 1).max()
 
 
 def normal(shape, dtype="float32", seed=0):
@@ -72,6 +74,13 @@ def normal(shape, dtype="float32", seed=0):
 
 def point(shape, dtype="float32", seed=100):
     return polar(normal(shape, dtype, seed)).astype(dtype)
+
+
+def hadamard(shape):
+    """Sylvester's matrix, cut to the shape. The longer side is a power of two."""
+    rows, columns = np.indices(shape)
+    signs = (-1.0) ** np.bitwise_count(rows & columns)
+    return (signs / max(shape) ** 0.5).astype("float32")
 
 
 def step(point, length, seed=1, tangent=False):

@@ -40,8 +40,12 @@ def test_help_and_bad_flags(flags, code, capsys):
     assert "--optimizer" in "".join(capsys.readouterr())
 
 
+def modules(folder):
+    return {path.relative_to(folder) for path in folder.glob("stiefax/**/*.py")}
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_runs_when_installed(source, tmp_path):
+def test_every_module_is_installed_and_it_runs(source, tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
     shutil.copytree(
         ROOT / "stiefax",
@@ -71,5 +75,6 @@ def test_it_runs_when_installed(source, tmp_path):
     offline = "--no-deps", "--no-index", "--no-build-isolation"
     python("-m", "pip", "install", *offline, "--target", site, requirement)
     assert (site / "stiefax" / "py.typed").exists()
+    assert modules(site) == modules(ROOT)
     # The working directory comes first on the path, ahead of the checkout.
     assert result(python("-m", "stiefax.demo", "--steps", "5", cwd=site))[1] < 5e-6

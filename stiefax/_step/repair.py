@@ -77,12 +77,15 @@ def _estimate_drift(point: Array) -> Array:
     columns = point.shape[-1]
     if columns <= 2 * _PROBES:
         return norm(inner(point, point) - linalg.identity_like(point))
-    # RandomState's stream is frozen, so results do not depend on NumPy's version.
-    directions = np.random.RandomState(0).standard_normal((columns, _PROBES))
-    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    probes = jnp.asarray(directions, point.dtype)
+    probes = jnp.asarray(_probes(columns), point.dtype)
     images = inner(point, matmul(point, probes))
     return norm(images - jax.lax.broadcast_to_rank(probes, point.ndim))
+
+
+def _probes(columns: int) -> np.ndarray:
+    # RandomState's stream is frozen, so results do not depend on NumPy's version.
+    directions = np.random.RandomState(0).standard_normal((columns, _PROBES))
+    return directions / np.linalg.norm(directions, axis=1, keepdims=True)
 
 
 def _unfinished(carry: _Carry) -> Array:

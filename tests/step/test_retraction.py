@@ -1,7 +1,6 @@
 """The retraction against the dense formulas."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 

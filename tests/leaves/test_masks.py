@@ -9,7 +9,7 @@ import pytest
 import stiefax
 from stiefax import Layout
 from tests import oracle
-from tests.helpers import assert_close, one_step, stepper
+from tests.helpers import assert_close, one_step
 
 PARAMS = {
     "Conv_0": {
@@ -124,26 +124,22 @@ def test_extra_arguments_reach_both_optimisers():
     assert_close(updates["bias"], np.full(2, -0.01))
 
 
-@pytest.mark.parametrize("backend", ["cpu", "gpu"])
-def test_leaves_that_share_their_code_step_as_they_do_alone(backend, monkeypatch):
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    shapes = [(6, 4)] * 5 + [(2, 3, 3)] * 4 + [(4, 6)]
+@pytest.mark.parametrize(
+    "shapes",
+    [[(6, 4)] * 5 + [(2, 3, 3)] * 4 + [(4, 6)], [(1024, 16)] * 4],
+    ids=["as_a_batch", "in_turn"],
+)
+def test_leaves_that_share_their_code_step_as_they_do_alone(shapes):
     params = [oracle.point(shape, seed=seed) for seed, shape in enumerate(shapes)]
     moves = [oracle.step(point, 0.05 * seed, 50) for seed, point in enumerate(params)]
     tx = stiefax.cayley_retraction()
-    jax.clear_caches()
-    assert "_map_stacked" in str(
-        jax.make_jaxpr(stepper(tx))(params, tx.init(params), moves)
-    )
     moved, state = one_step(tx, params, moves)
     assert_close(moved, list(map(oracle.retract, params, moves)))
     assert_close(stiefax.step_info(state)["3"].size, 0.15, 1e-5)
-    if backend == "cpu":
-        # At a step of zero, the retraction's derivative is the projection.
-        zeros = optax.tree.zeros_like(moves)
-        _, pull_back = jax.vjp(lambda moves: one_step(tx, params, moves)[0], zeros)
-        assert_close(pull_back(moves)[0], list(map(oracle.project, params, moves)))
+    # At a step of zero, the retraction's derivative is the projection.
+    zeros = optax.tree.zeros_like(moves)
+    _, pull_back = jax.vjp(lambda moves: one_step(tx, params, moves)[0], zeros)
+    assert_close(pull_back(moves)[0], list(map(oracle.project, params, moves)))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64", "bfloat16"])

@@ -40,7 +40,7 @@ def interface():
 
 
 def test_the_interface_is_the_pinned_one():
-    pinned = (ROOT / "tests" / "interface.txt").read_text(encoding="utf-8")
+    pinned = (ROOT / "tests/project/interface.txt").read_text(encoding="utf-8")
     assert list(interface()) == pinned.splitlines()
 
 

@@ -8,12 +8,12 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks import convergence, moore_ablation, step
+from benchmarks import accelerator, convergence, moore_ablation, step
 from benchmarks.common import contenders, diversity, report
 from benchmarks.common.errors import spectral_error
 from benchmarks.common.runs import Runs
 from tests import oracle
-from tests.helpers import assert_close
+from tests.helpers import assert_close, python
 
 
 @pytest.mark.parametrize(
@@ -34,6 +34,31 @@ def test_a_quick_run_records_nothing(name, flags, printed, tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
+def test_compilation_is_timed_beside_adam():
+    assert "optax.adam" in python("-m", "benchmarks.compilation", "--quick")
+
+
+def test_the_accelerator_command_says_when_there_is_none(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    with pytest.raises(SystemExit, match="no GPU or TPU.*--cpu"):
+        accelerator.main([])
+
+
+def test_the_accelerator_command_records_a_failure(monkeypatch, tmp_path):
+    (tmp_path / "test_two.py").write_text("def test_good(): pass\ndef test_bad(): 1/0")
+    monkeypatch.setattr(accelerator, "TESTS", [tmp_path / "test_two.py"])
+    monkeypatch.setattr(accelerator, "run_step", lambda *_: [])
+    with pytest.raises(SystemExit, match="failed"):
+        accelerator.main(["--cpu", "--output", str(tmp_path)])
+    found = json.loads((tmp_path / "accelerator.json").read_text())
+    assert found["hardware"]["device"] == "cpu"
+    assert found["results"]["tests"] == {
+        "passed": False,
+        "ran": 2,
+        "failures": ["test_bad"],
+    }
+
+
 def test_a_record_holds_versions_hardware_and_valid_json(tmp_path):
     arguments = argparse.Namespace(quick=False, output=tmp_path, seeds=3)
     report.record("name", arguments, {"values": np.array([1 / 3, np.nan])})
@@ -51,7 +76,9 @@ def test_a_missing_peer_is_skipped_with_a_word(monkeypatch, capsys):
     assert "Skipping pogo" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["stiefax", "reference", *contenders.PEERS])
+@pytest.mark.parametrize(
+    "name", ["stiefax", "reference", "pogo_jit", *contenders.PEERS]
+)
 @pytest.mark.parametrize("shape", [(12, 3), (2, 3, 12)], ids=str)
 def test_every_contender_descends_on_the_manifold(name, shape):
     if name in contenders.PEERS:
@@ -65,6 +92,19 @@ def test_every_contender_descends_on_the_manifold(name, shape):
     ) * np.linalg.norm(tangent)
     assert spectral_error([moved]) == pytest.approx(oracle.error(moved), abs=1e-12)
     assert oracle.error(moved) < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(12, 3), (2, 3, 12)], ids=str)
+def test_the_jitted_formula_is_pogos_step(shape):
+    pytest.importorskip("pogo")
+    points = []
+    # The package counts its first gradient once more, as the momentum to start from.
+    for name, first in (("pogo", 1), ("pogo_jit", 1 + contenders.MOMENTUM)):
+        contender = contenders.create(name, "sgd", 0.01, [oracle.point(shape)])
+        for seed, weight in enumerate((first, 1, 1)):
+            contender.step(contender.native([weight * oracle.normal(shape, seed=seed)]))
+        points.append(contender.points())
+    assert_close(*points)
 
 
 @pytest.mark.parametrize("shape", [(200, 200), (512, 16)], ids=str)

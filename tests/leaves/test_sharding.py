@@ -16,6 +16,9 @@ from tests import oracle
 from tests.helpers import assert_close, stepper
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+both_meshes = pytest.mark.parametrize(
+    "axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
+)
 
 # Shape, layout, sharding and dtype.
 LEAVES = {
@@ -66,9 +69,7 @@ def check_against_one_device(axis_type, shape, layout, spec, dtype):
     return compiled.as_text()
 
 
-@pytest.mark.parametrize(
-    "axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
-)
+@both_meshes
 @pytest.mark.parametrize("name", LEAVES)
 def test_long_and_batch_axes_are_never_gathered(name, axis_type):
     program = check_against_one_device(axis_type, *LEAVES[name])
@@ -82,9 +83,7 @@ def test_long_and_batch_axes_are_never_gathered(name, axis_type):
     assert largest < math.prod(LEAVES[name][0]) / 4
 
 
-@pytest.mark.parametrize(
-    "axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
-)
+@both_meshes
 @pytest.mark.parametrize(
     ("shape", "layout", "spec"),
     [
@@ -98,9 +97,7 @@ def test_other_shardings_give_the_same_result(shape, layout, spec, axis_type):
     check_against_one_device(axis_type, shape, layout, spec, "float32")
 
 
-@pytest.mark.parametrize(
-    "axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
-)
+@both_meshes
 def test_the_other_functions_on_a_mesh(axis_type):
     raw, mask = oracle.normal((8, 6, 4)), {"*": "conv"}
     mesh = mesh_of(axis_type)
@@ -175,3 +172,31 @@ def test_replicas_agree_after_200_data_parallel_steps(shape):
     assert found.shape[0] == 4
     assert (found == found[0]).all()
     assert_close(found[:1], train(data, lambda x: x), 1e-5)
+
+
+@both_meshes
+def test_leaves_of_one_shape_keep_their_own_shardings(axis_type):
+    specs = [P("x", None), P(None, "x"), P(), P("x", None)]
+    shardings = [NamedSharding(mesh_of(axis_type), spec) for spec in specs]
+    params = [oracle.point((16, 8), seed=seed) for seed in range(4)]
+    gradients, tx = [oracle.normal((16, 8))] * 4, stiefax.cayley_sgd(0.01, 0.9)
+    expected = three_steps(stepper(tx), params, tx.init(params), gradients)
+    params, gradients = jax.device_put((params, gradients), (shardings, shardings))
+    state = tx.init(params)
+    compiled = jax.jit(stepper(tx)).lower(params, state, gradients).compile()
+    assert_close(three_steps(compiled, params, state, gradients), expected, 1e-5)
+
+
+@both_meshes
+def test_eager_use_returns_and_compiles_once(axis_type, caplog):
+    sharding = NamedSharding(mesh_of(axis_type), P("x", None))
+    params = [jax.device_put(oracle.point((64, 32)), sharding) for _ in range(50)]
+    gradients = jax.device_put([oracle.normal((64, 32))] * 50, sharding)
+    tx = stiefax.constrain(stiefax.cayley_sgd(0.01, 0.9), optax.sgd(0.1), "conv")
+    moved, state = stepper(tx)(params, tx.init(params), gradients)
+    assert_close(moved[49], oracle.retract(params[49], -0.01 * gradients[49]))
+    with jax.log_compiles():
+        jax.block_until_ready(stepper(tx)(moved, state, gradients))
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda x: x + 1)(1)
+        assert "Compiling" in caplog.text

@@ -12,7 +12,8 @@ import stiefax
 from benchmarks import rotations
 from benchmarks.llama import checkpoint, model, text
 from benchmarks.llama.model import Bits
-from tests import llama_oracle, oracle
+from tests import oracle
+from tests.benchmarks import llama_oracle
 from tests.helpers import assert_close, run_quickly
 
 WINDOWS = np.random.default_rng(0).integers(0, 16, (2, 7))

@@ -1,0 +1,122 @@
+"""Do the promises hold on this machine's GPU or TPU, and how fast is a step there?
+
+Runs the numerical tests and a short step benchmark on the accelerator, within ten
+minutes, and records both with the card's name.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import jax
+
+from benchmarks.common import report
+
+ROOT = Path(__file__).parents[1]
+TESTS = [
+    "tests/base",
+    "tests/step/test_structured.py",
+    "tests/step/test_retraction.py::test_default_is_the_closed_form",
+    "tests/step/test_retraction.py::test_cap_shortens_and_counts_each_matrix_alone",
+    "tests/step/test_promises.py::test_matrices_are_independent",
+    "tests/leaves/test_half.py::test_leaves_stay_near_their_rounding_floor",
+]
+CASES = [
+    "512x512",
+    "2048x2048",
+    "4096x16",
+    "4096x256",
+    "32x128x128",
+    "64x1024x16",
+    "4096x3x3",
+]
+# Seconds for each part. With the start, they stay below ten minutes.
+TEST_LIMIT, STEP_LIMIT = 300, 270
+
+
+def python(limit: float, platform: str, *arguments: Any) -> bool:
+    """Whether a run ends in time. Each part has a process, since a TPU admits one."""
+    chosen = {"JAX_PLATFORMS": "cpu"} if platform == "cpu" else {}
+    try:
+        subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            cwd=ROOT,
+            env=os.environ | chosen | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+            timeout=limit,
+            check=True,
+        )
+    except subprocess.SubprocessError as error:
+        print(error, file=sys.stderr)
+        return False
+    return True
+
+
+def default_platform() -> str:
+    code = "import jax; print(jax.default_backend())"
+    return subprocess.check_output([sys.executable, "-c", code], text=True).strip()
+
+
+def run_tests(platform: str, tests: Sequence[str], folder: Path) -> dict[str, Any]:
+    results = folder / "tests.xml"
+    passed = python(
+        TEST_LIMIT, platform, "-m", "pytest", "-q", f"--junitxml={results}", *tests
+    )
+    cases = (
+        list(ElementTree.parse(results).iter("testcase")) if results.exists() else []
+    )
+    return {
+        "passed": passed,
+        "ran": sum(case.find("skipped") is None for case in cases),
+        "failures": [
+            case.get("name")
+            for case in cases
+            if {child.tag for child in case} & {"failure", "error"}
+        ],
+    }
+
+
+def run_step(platform: str, cases: Sequence[str], folder: Path) -> Any:
+    flags = "--rules sgd --seconds 0.1 --steps 100 --no-dense --cases".split()
+    command = "-m", "benchmarks.step", "--output", folder, *flags, *cases
+    if not python(STEP_LIMIT, platform, *command):
+        return None
+    (record,) = folder.glob("step*.json")
+    return json.loads(record.read_text())["results"]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = report.parser(__doc__)
+    parser.add_argument("--cpu", action="store_true", help="run it all on the CPU")
+    arguments = parser.parse_args(argv)
+    start = time.perf_counter()
+    platform = "cpu" if arguments.cpu else default_platform()
+    if platform == "cpu" and not arguments.cpu:
+        sys.exit(
+            "JAX finds no GPU or TPU here, so nothing was run. If there is one, install "
+            "JAX's plugin for it. To try this command on the CPU, pass --cpu."
+        )
+    tests, cases = (
+        (["tests/base/test_xla.py"], ["8x4"]) if arguments.quick else (TESTS, CASES)
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        results: dict[str, Any] = {
+            "tests": run_tests(platform, tests, Path(folder)),
+            "step": run_step(platform, cases, Path(folder)),
+        }
+    results["seconds"] = time.perf_counter() - start
+    if arguments.cpu:
+        jax.config.update("jax_platforms", "cpu")
+    report.record("accelerator", arguments, results)
+    if not results["tests"]["passed"] or results["step"] is None:
+        sys.exit("A part failed or ran out of time: see above.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+"""Gram matrices whose terms are equal, and so all round the same way."""
+
+import jax
+import numpy as np
+import pytest
+
+from stiefax._base import gram
+from tests import oracle
+from tests.helpers import assert_close
+
+
+@pytest.mark.parametrize(
+    "shape", [(30, 4), (1000, 3), (4097, 16), (200_000, 2)], ids=str
+)
+def test_equal_entries_bias_neither_gram_matrix(shape):
+    error, exact_error = jax.jit(gram.error), jax.jit(gram.exact_error)
+    for weight in np.geomspace(1e-4, 10, 11):
+        point = oracle.polar(np.eye(*shape) + weight).astype("float32")
+        expected = oracle.wide(point).T @ oracle.wide(point) - np.eye(shape[1])
+        assert np.linalg.norm(error(point) - expected, 2) <= 2.5e-6
+        assert_close(exact_error(point), expected, 1e-8)
+
+
+def test_an_identity_has_no_error():
+    assert not gram.error(jax.numpy.eye(1000, 40)).any()
