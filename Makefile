@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 # The extra that each benchmark needs, where it is not `bench`.
 EXTRA_step := peers
@@ -19,7 +20,8 @@ demo: $(VENV)/.extra-demo
 	@$(BIN)/python -m stiefax.demo $(ARGS)
 
 test: $(VENV)/.extra-test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+	$(PYTEST) -m "not optimized" --quick-compile $(ARGS)
+	$(PYTEST) -m optimized $(ARGS)
 
 check: $(VENV)/.extra-check
 	$(BIN)/ruff check .

@@ -99,8 +99,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     platform = "cpu" if arguments.cpu else default_platform()
     if platform == "cpu" and not arguments.cpu:
         sys.exit(
-            "JAX finds no GPU or TPU here, so nothing was run. If there is one, install "
-            "JAX's plugin for it. To try this command on the CPU, pass --cpu."
+            "JAX finds no GPU or TPU here, so nothing was run. If there is one, "
+            "install JAX's plugin for it. To try this command on the CPU, pass --cpu."
         )
     tests, cases = (
         (["tests/base/test_xla.py"], ["8x4"]) if arguments.quick else (TESTS, CASES)

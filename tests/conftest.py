@@ -1,7 +1,24 @@
+import os
+
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick-compile", action="store_true", help="compile without optimising"
+    )
+
+
+def pytest_configure(config):
+    # Compiling takes nine tenths of a small test's time.
+    if config.getoption("--quick-compile"):
+        flags = ["backend_optimization_level=0", "cpu_parallel_codegen_split_count=1"]
+        if jax.__version_info__ < (0, 11):
+            flags.append("cpu_use_fusion_emitters=false")
+        os.environ["XLA_FLAGS"] = " ".join(f"--xla_{flag}" for flag in flags)
 
 
 @pytest.fixture

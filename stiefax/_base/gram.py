@@ -47,7 +47,7 @@ def error(matrix: Array) -> Array:
 def _mix_rows(matrix: Array) -> Array:
     """Turns each pair of rows by its own angle: the same sums, of unequal terms."""
     pairs = linalg.in_blocks(matrix, 2)
-    turns = jnp.resize(_TURNS, (pairs.shape[-3], 2, 2, 1)).astype(matrix.dtype)
+    turns = jnp.resize(_TURNS.astype(matrix.dtype), (pairs.shape[-3], 2, 2, 1))
     cosines, sines = (
         jax.lax.broadcast_to_rank(turns[:, i], pairs.ndim) for i in (0, 1)
     )

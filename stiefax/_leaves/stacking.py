@@ -54,7 +54,10 @@ def _map_group(
             return [function(shared, *group)]
         stacked = jax.tree.map(lambda *each: jnp.stack(each), *group)
         stacked = xla.over_stack(functools.partial(function, shared), stacked)
-        return [_take(stacked, xla.opaque_index(index)) for index in range(len(group))]
+        return [
+            meshes.keep_sharding(_take(stacked, xla.opaque_index(index)), arrays[0])
+            for index, arrays in enumerate(group)
+        ]
 
     def specs_of(results: list[Any]) -> list[Any]:
         pairs = zip(group, results, strict=True)

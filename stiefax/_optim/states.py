@@ -54,12 +54,18 @@ def retraction_state(params: PyTree, repair: bool) -> CayleyRetractionState:
     )
 
 
+def _rough_error(point: Array) -> Array:
+    point = linalg.widen(point)
+    return linalg.norm(linalg.inner(point, point) - linalg.identity_like(point))
+
+
 def _warn_if_off_manifold(points: Leaves, repair: bool) -> None:
     for path, point in points.items():
         if isinstance(point, jax.core.Tracer | jax.ShapeDtypeStruct):
             continue
         # One leaf at a time: too many collectives in flight hang a CPU's devices.
-        (error,) = leafwise.largest_errors({"": point}).values()
+        (errors,) = leafwise.map_matrices(_rough_error, {"": point}).values()
+        error = jnp.max(errors)
         limit = max(1e-4, 2 * linalg.epsilon(point)) * min(point.shape[-2:]) ** 0.5
         if not isinstance(error, jax.core.Tracer) and not float(error) <= limit:
             outcome = "The first update will move it there. " if repair else ""

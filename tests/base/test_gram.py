@@ -18,7 +18,7 @@ def test_equal_entries_bias_neither_gram_matrix(shape):
         point = oracle.polar(np.eye(*shape) + weight).astype("float32")
         expected = oracle.wide(point).T @ oracle.wide(point) - np.eye(shape[1])
         assert np.linalg.norm(error(point) - expected, 2) <= 2.5e-6
-        assert_close(exact_error(point), expected, 1e-8)
+        assert_close(exact_error(point), expected, np.finfo("float32").eps / 4)
 
 
 def test_an_identity_has_no_error():

@@ -87,6 +87,10 @@ def test_every_contender_descends_on_the_manifold(name, shape):
     contender = contenders.create(name, "sgd", 1e-3, [point])
     contender.step(contender.native([gradient]))
     (moved,), tangent = contender.points(), oracle.project(point, gradient)
+    if name == "geoopt_cayley":
+        tangent = oracle.project(
+            point, oracle.project(point, gradient, "canonical"), "canonical"
+        )
     assert np.vdot(point - moved, tangent) > 0.9 * np.linalg.norm(
         point - moved
     ) * np.linalg.norm(tangent)

@@ -10,7 +10,7 @@ import stiefax.nnx
 from stiefax import experts
 from tests import oracle
 from tests.helpers import assert_close
-from tests.test_orthogonalize import textbook_gram_schmidt
+from tests.step.test_orthogonalize import textbook_gram_schmidt
 
 INPUTS, TASK = oracle.normal((5, 6)), np.array([0, 2, 1, 1, 2])
 

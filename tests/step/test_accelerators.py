@@ -70,7 +70,7 @@ def test_mixed_precision_error_is_bounded_and_does_not_grow(shape, unit_roundoff
         return run(tx, oracle.point(shape), noise, 10_000, keep=True)
 
     largest = 0
-    for rate in (1e-4, 3e-3, 1.0):
+    for rate in (1e-4, 3e-3, 1e-2, 1.0):
         path, state = train(rate)
         path = oracle.wide(path)
         errors = np.abs(np.linalg.eigvalsh(path.mT @ path) - 1).max(axis=-1)
@@ -122,9 +122,9 @@ def test_mixed_precision_keeps_one_large_product_at_full_precision():
 @pytest.mark.parametrize("axis_type", [None, AxisType.Auto, AxisType.Explicit])
 def test_a_gpu_gets_three_loops_for_each_shape_however_many_leaves(axis_type):
     tx, params = stiefax.cayley_sgd(0.1, 0.9), transformer(24, 128, axis_type)
-    traced = jax.jit(stepper(tx)).trace(params, jax.jit(tx.init)(params), params)
-    module = traced.lower(lowering_platforms=["cuda"]).compiler_ir()
-    functions = {function.sym_name.value: function for function in module.body}
+    traced = jax.jit(stepper(tx)).trace(params, tx.init(params), params)
+    module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
+    functions = {operation.sym_name.value: operation for operation in module.body}
 
     def decisions(operation):
         """Its loops and branches, with calls inlined as XLA inlines them."""
