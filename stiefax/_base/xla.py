@@ -86,3 +86,10 @@ def over_stack(function: Callable[[Any], Any], stacked: Any) -> Any:
 def opaque_index(index: int) -> Array:
     """The index as data. On any platform, each index that XLA knows costs a kernel."""
     return jax.lax.optimization_barrier(np.array([index, -1], np.int32))[0]
+
+
+def sharded_like(value: Array, like: Array, opaque_truth: Array) -> Array:
+    """The value. On an auto mesh, entrywise code makes it follow another's sharding."""
+    if value.shape != like.shape or not jax.typeof(like).sharding.mesh.auto_axes:
+        return value
+    return jnp.where(opaque_truth, value, like.astype(value.dtype))

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
@@ -56,16 +55,6 @@ def with_auto_axes(
             function, axes=mesh.explicit_axes, out_sharding=shardings
         )
         return automatic(*arguments)
-
-
-def keep_sharding(results: Any, like: Array) -> Any:
-    """On an auto mesh, ties the results of an array's shape to its sharding."""
-
-    def tie(result: Array) -> Array:
-        return shard_alike(result, like)[0] if result.shape == like.shape else result
-
-    is_auto = jax.typeof(like).sharding.mesh.auto_axes
-    return jax.tree.map(tie, results) if is_auto else results
 
 
 def specs_like(array: Array, results: Any) -> Any:

@@ -55,7 +55,7 @@ def _map_group(
         stacked = jax.tree.map(lambda *each: jnp.stack(each), *group)
         stacked = xla.over_stack(functools.partial(function, shared), stacked)
         return [
-            meshes.keep_sharding(_take(stacked, xla.opaque_index(index)), arrays[0])
+            _take(stacked, xla.opaque_index(index), arrays[0])
             for index, arrays in enumerate(group)
         ]
 
@@ -67,10 +67,11 @@ def _map_group(
 
 
 @jax.jit
-def _take(stacked: Any, index: Array) -> Any:
+def _take(stacked: Any, index: Array, point: Array) -> Any:
     def take(array: Array) -> Array:
-        return jax.lax.dynamic_index_in_dim(
+        taken = jax.lax.dynamic_index_in_dim(
             array, index, keepdims=False, allow_negative_indices=False
         )
+        return xla.sharded_like(taken, point, index >= 0)
 
     return jax.tree.map(take, stacked)

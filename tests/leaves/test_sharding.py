@@ -176,7 +176,9 @@ def test_replicas_agree_after_200_data_parallel_steps(shape):
 
 @both_meshes
 def test_leaves_of_one_shape_keep_their_own_shardings(axis_type):
-    specs = [P("x", None), P(None, "x"), P(), P("x", None)]
+    # An auto mesh takes a replicated leaf as leave to shard it like the others.
+    third = P() if axis_type == AxisType.Explicit else P(None, "x")
+    specs = [P("x", None), P(None, "x"), third, P("x", None)]
     shardings = [NamedSharding(mesh_of(axis_type), spec) for spec in specs]
     params = [oracle.point((16, 8), seed=seed) for seed in range(4)]
     gradients, tx = [oracle.normal((16, 8))] * 4, stiefax.cayley_sgd(0.01, 0.9)

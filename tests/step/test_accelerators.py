@@ -131,9 +131,11 @@ def test_a_gpu_gets_three_loops_for_each_shape_however_many_leaves(axis_type):
         operation = operation.operation
         if operation.name == "func.call":
             return decisions(functions[operation.attributes["callee"].value])
-        # A choice of platform leaves a `case` of one region, which decides nothing.
-        kinds = "stablehlo.while", "stablehlo.case", "stablehlo.if"
-        return (operation.name in kinds and len(operation.regions) > 1) + sum(
+        decides = operation.name in ("stablehlo.while", "stablehlo.if")
+        if operation.name == "stablehlo.case" and len(operation.regions) > 1:
+            # A choice of platform has a constant index, and XLA removes it.
+            decides = "stablehlo.constant" not in str(operation.operands[0])
+        return decides + sum(
             decisions(inner)
             for region in operation.regions
             for block in region
