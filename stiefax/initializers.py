@@ -1,7 +1,8 @@
 """Initialisers that start a leaf on the manifold, in any layout and dtype.
 
 Like those of `jax.nn.initializers`, each returns `init(key, shape, dtype)`. The
-default layout, `"conv"`, is how Flax reads a kernel.
+default layout, `"conv"`, is how Flax reads a kernel. The optimisers' default is
+`"stack"`, so give a leaf of more than two axes the layout that its mask gives it.
 """
 
 import functools
@@ -14,7 +15,7 @@ from jax import Array
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from stiefax._base import linalg
+from stiefax._base import checks, flat_matrices, linalg
 from stiefax._leaves import layouts
 from stiefax._leaves.layouts import LayoutLike
 from stiefax._step.orthogonalize import gram_schmidt, polished
@@ -47,19 +48,28 @@ def identity(
 
 
 def hadamard(
-    layout: LayoutLike = "conv", dtype: DTypeLike = jnp.float32
+    layout: LayoutLike = "conv", dtype: DTypeLike = jnp.float32, *, dense: bool = False
 ) -> Initializer:
     """A Hadamard matrix with random signs on its rows, cut to the matrix's shape.
 
-    A size that is no power of two gives a block-diagonal matrix. Its blocks are the
-    size's binary digits, largest first: 576 is 512 and 64.
+    Args:
+      layout: how the leaf is read as matrices.
+      dtype: the default dtype.
+      dense: what to do for a size n that is no power of two. `False` gives a
+        block-diagonal matrix, whose blocks are the binary digits of n: 576 is 512
+        and 64. `True` gives a whole Hadamard matrix if Paley's and Sylvester's
+        constructions can, as for 576, 896 and 1536, and otherwise the Hartley
+        matrix, whose entries are at most √(2/n).
 
     Examples:
       >>> import jax, stiefax
-      >>> print(abs(stiefax.initializers.hadamard()(jax.random.key(0), (4, 4)))[0])
-      [0.5 0.5 0.5 0.5]
+      >>> init = stiefax.initializers.hadamard(dense=True)
+      >>> print(f"{1 / abs(init(jax.random.key(0), (576, 576))).max():.3f}")
+      24.000
     """
-    return _initializer(_hadamard, layout, dtype)
+    checks.choice("dense", dense, False, True)
+    entries = flat_matrices.dense if dense else flat_matrices.block_diagonal
+    return _initializer(functools.partial(_signed, entries), layout, dtype)
 
 
 def _initializer(
@@ -99,17 +109,11 @@ def _identity(key: Array, shape: _Shape, dtype: jnp.dtype) -> Array:
     return jnp.broadcast_to(jnp.eye(shape[-2], shape[-1], dtype=dtype), shape)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _hadamard(key: Array, shape: _Shape, dtype: jnp.dtype) -> Array:
+@functools.partial(jax.jit, static_argnums=(0, 2, 3))
+def _signed(
+    entries: Callable[..., Array], key: Array, shape: _Shape, dtype: jnp.dtype
+) -> Array:
     size, columns = shape[-2:]
-    row, column = jnp.arange(size)[:, None], jnp.arange(columns)[None, :]
-    matrix, start = jnp.zeros((size, columns), dtype), 0
-    while start < columns:
-        block = 1 << (size - start).bit_length() - 1
-        inside = (row // block == start // block) & (column // block == start // block)
-        # Sylvester's sign is the parity of the bits that the two indices share.
-        odd = jax.lax.population_count((row & column) % block) % 2 == 1
-        entries = jnp.where(odd, -(block**-0.5), block**-0.5).astype(dtype)
-        matrix, start = jnp.where(inside, entries, matrix), start + block
+    matrix = entries(size, jnp.arange(size)[:, None], jnp.arange(columns)[None, :])
     signs = jax.random.rademacher(key, (*shape[:-1], 1), jnp.int32).astype(dtype)
-    return signs * jax.lax.broadcast_to_rank(matrix, len(shape))
+    return signs * jax.lax.broadcast_to_rank(matrix.astype(dtype), len(shape))

@@ -14,10 +14,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from stiefax import geometry
-from stiefax._base import checks, leaf_checks, linalg, trees
+from stiefax._base import checks, leaf_checks, linalg
 from stiefax._base.linalg import matmul, scale
 from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise
+from stiefax._step import rules
 
 __all__ = ["cayley_adam", "cayley_sgd"]
 
@@ -82,12 +83,10 @@ def _adam_step(
     eps: ArrayLike,
     **options: Any,
 ) -> tuple[Array, Array, Array]:
-    b1, b2, eps, count = (linalg.real_scalar(x, point) for x in (b1, b2, eps, count))
-    momentum = scale(b1, momentum) + scale(1 - b1, gradient)
-    second_moment = b2 * second_moment + (1 - b2) * linalg.squared_norm(gradient)
+    adam = rules.Adam(count, b1, b2, eps, "highest")
+    momentum, factor, second_moment = adam.accumulate(gradient, momentum, second_moment)
     generator = geometry.skew_generator(point, momentum)
-    ratio = (1 - b1**count) * (linalg.safe_sqrt(second_moment / (1 - b2**count)) + eps)
-    update = _descend(point, scale(1 / ratio, generator), **options)
+    update = _descend(point, scale(factor, generator), **options)
     return update, matmul(generator, point), second_moment
 
 
@@ -141,8 +140,8 @@ def _optimizer(
         changes, momentum, second_moment = leafwise.unzip(results, 3)
         state = _ReferenceState(
             count,
-            trees.rebuild(state.momentum, momentum),
-            trees.rebuild(state.second_moment, second_moment),
+            leafwise.as_state(momentum, state.momentum),
+            leafwise.as_state(second_moment, state.second_moment),
         )
         return leafwise.as_updates(changes, updates, params), state
 

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,13 @@ KEY = jax.random.key(0)
 
 
 @pytest.mark.parametrize(
-    "create", [initializers.orthogonal, initializers.identity, initializers.hadamard]
+    "create",
+    [
+        initializers.orthogonal,
+        initializers.identity,
+        initializers.hadamard,
+        functools.partial(initializers.hadamard, dense=True),
+    ],
 )
 @pytest.mark.parametrize(
     ("shape", "layout", "matrices", "dtype"),
@@ -57,3 +65,28 @@ def test_refusals():
         initializers.orthogonal(1.0)
     with pytest.raises(ValueError, match=r"\(5,\).*two axes"):
         initializers.orthogonal()(KEY, (5,), jnp.float32)
+
+
+# Paley's first and second constructions over prime fields, and over those of 25, 27,
+# 49 and 243 elements; a product of two; and models' widths.
+@pytest.mark.parametrize(
+    "size", [1, 12, 20, 36, 52, 28, 100, 244, 1904, 576, 896, 1536]
+)
+def test_a_dense_hadamard_matrix(size):
+    found = oracle.wide(initializers.hadamard(dense=True)(KEY, (size, size)))
+    assert_close(np.abs(found) * size**0.5, np.ones_like(found))
+    assert_close(found.T @ found, np.eye(size))
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (92, 92), (5, 50_257)], ids=str)
+def test_other_sizes_get_the_hartley_matrix(shape, x64):
+    found = initializers.hadamard(dense=True)(KEY, shape, "float64")
+    found = found if shape[0] == shape[1] else found.T
+    transform = np.fft.fft(np.eye(*found.shape), axis=0, norm="ortho")
+    assert_close(found * np.sign(found[:, :1]), transform.real - transform.imag, 1e-14)
+    assert np.abs(found).max() <= (2 / max(shape)) ** 0.5
+
+
+def test_dense_changes_nothing_at_a_power_of_two():
+    dense, default = (initializers.hadamard(dense=dense) for dense in (True, False))
+    assert_close(dense(KEY, (32, 5)), default(KEY, (32, 5)), 0)

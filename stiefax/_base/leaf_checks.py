@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -68,20 +69,26 @@ def gradients_match(gradients: Mapping[str, Any], points: Mapping[str, Any]) -> 
         )
 
 
-def state_matches(
-    found: Mapping[str, Any], expected: Mapping[str, Any], holds: str = "shape"
-) -> None:
-    """Compares what a state holds for each path with what it should hold."""
-    differences = [
-        f"for {path!r} it holds {holds} {found.get(path)}, "
-        f"where {expected.get(path)} is needed"
-        for path in sorted(found.keys() | expected.keys())
-        if found.get(path) != expected.get(path)
-    ]
-    if differences:
+def has_values(path: str, leaf: Any) -> None:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
         raise ValueError(
-            "The optimiser state belongs to another mask or to other parameters: "
-            f"{'; '.join(differences[:3])}. Use the mask and the parameters that the "
+            f"{trees.describe(path, leaf)}, but no values. Pass real arrays, or make "
+            "this call inside jax.eval_shape too."
+        )
+
+
+def state_matches(old: Mapping[str, str], new: Mapping[str, str], absent: str) -> None:
+    """Compares what each leaf had when the state was made with what it needs now."""
+    changes = [
+        f"{trees.name(path)} had {old.get(path, absent)} at tx.init, but now needs "
+        f"{new.get(path, absent)}."
+        for path in sorted(old.keys() | new.keys())
+        if old.get(path) != new.get(path)
+    ]
+    if changes:
+        raise ValueError(
+            "The optimiser state belongs to another mask or to other parameters. "
+            f"{' '.join(changes[:3])} Go back to the mask and the parameters that the "
             "state was made for, or make a new state with tx.init(params)."
         )
 

@@ -4,6 +4,7 @@
 is not part of a path, since NNX shows boxes to `init` and bare arrays to `update`.
 """
 
+import collections
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ import jax
 import optax
 
 PyTree = Any
+# Shown to a probe, for a field that the parameters' shardings would not fit.
+UNLIKE_PARAMS = 0
 
 
 def _is_box(node: Any) -> bool:
@@ -26,13 +29,37 @@ def _unboxed(node: Any) -> Any:
     return jax.tree.leaves(node)[0] if _is_box(node) else node
 
 
-def _name(path: jax.tree_util.KeyPath) -> str:
+def _joined(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def is_gap(node: Any) -> bool:
     """Whether a node stands where a filter or a mask removed a leaf."""
     return node is None or isinstance(node, optax.MaskedNode)
+
+
+def is_childless(node: Any) -> bool:
+    """Whether a node is a leaf, a gap or an empty container."""
+    return jax.tree_util.treedef_is_leaf(jax.tree.structure(node))
+
+
+def is_probe(params: PyTree) -> bool:
+    """Whether `init` was called by `optax.tree_map_params`, to find what to map."""
+    probes: list[Any] = []
+    optax.tree_map_params(probes.append, lambda leaf: leaf, None)
+    return isinstance(params, type(probes[0]))
+
+
+def subtrees(tree: PyTree) -> dict[str, set[str]]:
+    """For the path of each node, those of the childless nodes at or below it."""
+    nodes, _ = jax.tree.flatten_with_path(
+        tree, lambda node: is_childless(node) or _is_box(node)
+    )
+    below = collections.defaultdict(set)
+    for path, _ in nodes:
+        for depth in range(len(path) + 1):
+            below[_joined(path[:depth])].add(_joined(path))
+    return dict(below)
 
 
 def by_path(
@@ -44,13 +71,13 @@ def by_path(
     )
     leaves: dict[str, Any] = {}
     for path, node in nodes:
-        name = _name(path)
-        if name in leaves:
+        key = _joined(path)
+        if key in leaves:
             raise ValueError(
-                f"Two leaves have the path {name!r}, so they cannot be told apart. "
+                f"Two leaves have the path {key!r}, so they cannot be told apart. "
                 "Rename the key that contains a '/'."
             )
-        leaves[name] = _unboxed(node)
+        leaves[key] = _unboxed(node)
     return leaves
 
 
@@ -62,10 +89,10 @@ def rebuild(like: PyTree, values: Mapping[str, Any], *, gap: Any = None) -> PyTr
     """
 
     def replace(path: jax.tree_util.KeyPath, node: Any) -> Any:
-        name = _name(path)
-        if name not in values:
+        key = _joined(path)
+        if key not in values:
             return gap
-        value = values[name]
+        value = values[key]
         if _is_box(node) and _shape(value) == _shape(_unboxed(node)):
             return jax.tree.unflatten(jax.tree.structure(node), [value])
         return value
@@ -81,9 +108,12 @@ def _shape(leaf: Any) -> tuple[int, ...] | None:
     return getattr(leaf, "shape", None)
 
 
+def name(path: str) -> str:
+    return repr(path) if path else "The array"
+
+
 def describe(path: str, leaf: Any) -> str:
     """The start of an error message about a leaf."""
-    name = repr(path) if path else "The array"
     if _shape(leaf) is None:
-        return f"{name} is a {type(leaf).__name__} of shape ()"
-    return f"{name} has shape {tuple(leaf.shape)}"
+        return f"{name(path)} is a {type(leaf).__name__} of shape ()"
+    return f"{name(path)} has shape {tuple(leaf.shape)}"

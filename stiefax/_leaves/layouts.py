@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import numbers
+import re
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -132,6 +133,19 @@ def _to_leaf(matrices: Array, reading: Reading, spec: meshes.Spec) -> Array:
         lambda _: PartitionSpec(*spec),
         matrices,
     )
+
+
+def from_signature(signature: str) -> str:
+    """A layout that gives this `Reading.signature`, as a user would write it."""
+    batch, rows, columns = (
+        tuple(map(int, re.findall(r"\d+", part))) for part in signature.split()
+    )
+    if batch + rows + columns == tuple(range(len(batch + rows) + 1)):
+        if len(rows) == 1:
+            return '"stack"' if batch else "True"
+        if not batch:
+            return '"conv"'
+    return f"Layout(columns={columns}" + (f", batch={batch})" if batch else ")")
 
 
 def is_layout(value: Any) -> bool:

@@ -38,8 +38,9 @@ def state_leaves(state: PyTree, points: Leaves, *, per_matrix: bool = False) -> 
     leaves = trees.by_path(state)
     axes = slice(-2 if per_matrix else None)
     leaf_checks.state_matches(
-        {path: jnp.shape(leaf) for path, leaf in leaves.items()},
-        {path: point.shape[axes] for path, point in points.items()},
+        {path: f"state of shape {jnp.shape(leaf)}" for path, leaf in leaves.items()},
+        {path: f"state of shape {point.shape[axes]}" for path, point in points.items()},
+        absent="no state",
     )
     if per_matrix:
         for path, point in points.items():
@@ -58,6 +59,8 @@ def zeros(params: PyTree) -> PyTree:
 
 def zeros_per_matrix(params: PyTree, *, counts: bool = False) -> PyTree:
     """State with one real number, or one count, for each matrix."""
+    if trees.is_probe(params):
+        return trees.UNLIKE_PARAMS
     values = {
         path: meshes.zeros_per_matrix(
             leaf, jnp.int32 if counts else linalg.real_dtype(leaf.dtype)
@@ -65,6 +68,14 @@ def zeros_per_matrix(params: PyTree, *, counts: bool = False) -> PyTree:
         for path, leaf in matrices(params).items()
     }
     return trees.rebuild(params, values)
+
+
+def as_state(values: Leaves, old: PyTree) -> PyTree:
+    """The next value of a state's field, which keeps its boxes and its sharding."""
+    leaves = trees.by_path(old)
+    return trees.rebuild(
+        old, {path: meshes.typed_like(values[path], leaves[path]) for path in leaves}
+    )
 
 
 def as_updates(values: Leaves, gradients: PyTree, params: PyTree) -> PyTree:

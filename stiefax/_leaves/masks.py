@@ -6,7 +6,6 @@ layout, because a pytree's paths are patterns without wildcards.
 
 import difflib
 import fnmatch
-from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -23,9 +22,13 @@ Mask = Any
 def resolve(mask: Mask, params: PyTree) -> dict[str, Reading]:
     """The reading of each leaf that the mask selects, by path."""
     entries = _entries("stack" if mask is None else mask, params)
-    # An entry may name a leaf that a filter or an outer `constrain` has removed.
-    nodes = trees.by_path(params, is_leaf=trees.is_gap)
-    matches = {pattern: _matches(pattern, nodes) for pattern in entries}
+    # An entry may name a module without parameters, or what an outer mask removed.
+    nodes = trees.by_path(params, is_leaf=trees.is_childless)
+    subtrees = trees.subtrees(params)
+    matches = {
+        pattern: subtrees.get(pattern) or _matches(pattern, nodes)
+        for pattern in entries
+    }
     claims: dict[str, list[str]] = {path: [] for path in nodes}
     for pattern, paths in matches.items():
         for path in paths:
@@ -33,7 +36,7 @@ def resolve(mask: Mask, params: PyTree) -> dict[str, Reading]:
 
     readings = {}
     for path, leaf in nodes.items():
-        if claims[path] and not trees.is_gap(leaf):
+        if claims[path] and jax.tree.leaves(leaf):
             layout = _decide(path, leaf, claims[path], entries, matches)
             if layout is not False:
                 readings[path] = layouts.read(path, leaf, layout)
@@ -77,22 +80,22 @@ def _entries(mask: Mask, params: PyTree) -> dict[str, LayoutLike]:
     return entries
 
 
-def _matches(pattern: str, paths: Collection[str]) -> set[str]:
-    """The leaf of this path, or else those below it or matched by it as a glob."""
-    if pattern in paths:
-        return {pattern}
-    below = f"{pattern}/" if pattern else ""
+def _matches(pattern: str, nodes: dict[str, Any]) -> set[str]:
+    """What an entry selects that is not the path of a node."""
     found = {
         path
-        for path in paths
-        if path.startswith(below) or fnmatch.fnmatchcase(path, pattern)
+        for path in nodes
+        if path.startswith(f"{pattern}/") or fnmatch.fnmatchcase(path, pattern)
     }
-    if not found:
-        nearest = difflib.get_close_matches(pattern, list(paths), n=3, cutoff=0)
+    gaps = (path for path, node in nodes.items() if trees.is_gap(node))
+    if not found and not any(pattern.startswith(f"{gap}/") for gap in gaps):
+        nearest = difflib.get_close_matches(pattern, list(nodes), n=3, cutoff=0)
+        escaped = pattern.replace("[", "[[]")
+        hint = f" Brackets list characters; for real ones, write {escaped!r}."
         raise ValueError(
             f"The mask entry {pattern!r} matches no leaf. The nearest paths are "
             f"{nearest}. Correct the entry or remove it; a glob must match a whole "
-            "path."
+            f"path.{hint if escaped != pattern else ''}"
         )
     return found
 

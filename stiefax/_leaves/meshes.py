@@ -1,5 +1,6 @@
 """What meshes and `shard_map` ask of the array code, in one place."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -61,6 +62,17 @@ def specs_like(array: Array, results: Any) -> Any:
     """Specs that shard each result as the array's leading axes are."""
     spec = explicit_spec(array) or ()
     return jax.tree.map(lambda result: PartitionSpec(*spec[: result.ndim]), results)
+
+
+def typed_like(value: Array, like: Any) -> Array:
+    """Gives a value the sharding that `like` has on an explicit mesh."""
+    spec, own = explicit_spec(like), explicit_spec(value)
+    return value if spec is None or own in (None, spec) else _reshard(value, spec)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _reshard(value: Array, spec: Spec) -> Array:
+    return with_auto_axes(lambda value: value, lambda _: PartitionSpec(*spec), value)
 
 
 def zeros_per_matrix(matrices: Any, dtype: DTypeLike) -> Array:

@@ -1,5 +1,6 @@
 """Applies a mask: to an optimiser, and to the parameters' initial values."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ from jax import Array
 
 from stiefax._base import checks, leaf_checks, linalg, trees
 from stiefax._base.trees import PyTree
-from stiefax._leaves import leafwise, masks, meshes
+from stiefax._leaves import layouts, leafwise, masks, meshes, parts
 from stiefax._leaves.layouts import Reading
 from stiefax._leaves.masks import Mask
 from stiefax._step.orthogonalize import polar_factor, polished
@@ -29,6 +30,10 @@ def constrain(
     mask: Mask,
 ) -> optax.GradientTransformationExtraArgs:
     """Sends the selected leaves to `stiefel`, as matrices, and the rest to `other`.
+
+    Of the extra arguments to `update`, `grad` is split as the gradients are, and
+    `value_fn` and `obj_fn` become functions of each optimiser's own leaves. The others
+    reach both optimisers as they are.
 
     Args:
       stiefel: an optimiser that ends in a retraction, such as `cayley_sgd`.
@@ -53,16 +58,19 @@ def constrain(
     on_rest = optax.with_extra_args_support(other)
 
     def init(params: PyTree) -> ConstrainState:
-        # `optax.tree_map_params` probes with a placeholder that has no leaves.
         readings = masks.resolve(mask, params) if jax.tree.leaves(params) else {}
-        selected, rest = _split(params, readings)
+        selected, rest = parts.split(params, readings)
         selection = {
             path: {reading.signature: None} for path, reading in readings.items()
         }
+        stiefel_state = on_selected.init(selected)
+        _warn_if_unconstrained(stiefel_state, readings)
         return ConstrainState(
-            stiefel=on_selected.init(selected),
-            other=on_rest.init(rest),
-            selection=trees.rebuild(params, selection),
+            stiefel_state,
+            on_rest.init(rest),
+            trees.UNLIKE_PARAMS
+            if trees.is_probe(params)
+            else trees.rebuild(params, selection),
         )
 
     def update(
@@ -76,16 +84,14 @@ def constrain(
             {path: gradients[path] for path in readings if path in gradients},
             {path: points[path] for path in readings},
         )
-        selected_params, rest_params = _split(params, readings)
-        selected, rest = _split(updates, readings)
+        selected_params, rest_params = parts.split(params, readings)
+        selected, rest = parts.split(updates, readings)
+        for_selected, for_rest = parts.split_arguments(extra_args, params, readings)
         selected, stiefel_state = on_selected.update(
-            selected, state.stiefel, selected_params, **extra_args
+            selected, state.stiefel, selected_params, **for_selected
         )
-        rest, other_state = on_rest.update(rest, state.other, rest_params, **extra_args)
-        changes = trees.by_path(rest) | {
-            path: readings[path].to_leaf(matrices, points[path])
-            for path, matrices in trees.by_path(selected).items()
-        }
+        rest, other_state = on_rest.update(rest, state.other, rest_params, **for_rest)
+        changes = parts.as_leaves(params, readings, selected, rest)
         state = ConstrainState(stiefel_state, other_state, state.selection)
         return trees.rebuild(updates, changes), state
 
@@ -109,7 +115,9 @@ def orthonormalize(params: PyTree, mask: Mask = None) -> PyTree:
     """
     readings = masks.resolve(mask, params)
     leaves = trees.by_path(params)
-    selected = leafwise.matrices(_split(params, readings)[0])
+    for path in readings:
+        leaf_checks.has_values(path, leaves[path])
+    selected = leafwise.matrices(parts.split(params, readings)[0])
     for path, matrices in leafwise.map_matrices(_nearest, selected).items():
         leaf = leaves[path]
         matrices = matrices.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
@@ -118,27 +126,34 @@ def orthonormalize(params: PyTree, mask: Mask = None) -> PyTree:
 
 
 def _nearest(matrices: Array) -> Array:
-    matrices = linalg.widen(matrices)
-    scaled = linalg.scale(1 / linalg.largest_entry(matrices), matrices)
-    return polished(polar_factor(scaled))
+    return polished(polar_factor(linalg.widen(matrices)))
 
 
-def _split(tree: PyTree, readings: dict[str, Reading]) -> tuple[PyTree, PyTree]:
-    """The selected leaves as matrices, and the rest, each with gaps for the other."""
-    rest = trees.by_path(tree)
-    selected = {
-        path: reading.to_matrices(rest.pop(path)) for path, reading in readings.items()
-    }
-    return (
-        trees.rebuild(tree, selected, gap=optax.MaskedNode()),
-        trees.rebuild(tree, rest, gap=optax.MaskedNode()),
-    )
+def _warn_if_unconstrained(state: optax.OptState, readings: dict[str, Reading]) -> None:
+    # `optax.set_to_zero` has an empty state, and frozen leaves stay where they are.
+    kinds = "CayleyRetractionState", "_ReferenceState"
+    retracts = any(optax.tree.get_all_with_path(state, kind) for kind in kinds)
+    if readings and not retracts and not isinstance(state, optax.EmptyState):
+        warnings.warn(
+            f"{trees.name(next(iter(readings)))} is selected, but constrain's first "
+            "optimiser has no retraction to keep it orthonormal. The order is "
+            "constrain(stiefel, other, mask): swap the two, or wrap the first in "
+            "stiefax.on_manifold.",
+            stacklevel=3,
+        )
 
 
 def _check_selection(selection: PyTree, readings: dict[str, Reading]) -> None:
     keys = (path.rpartition("/") for path in trees.by_path(selection, trees.is_gap))
+    old = {path: key for path, _, key in keys if key.startswith("batch=")}
+    new = {path: reading.signature for path, reading in readings.items()}
     leaf_checks.state_matches(
-        {path: key for path, _, key in keys if key.startswith("batch=")},
-        {path: reading.signature for path, reading in readings.items()},
-        holds="the reading",
+        *(
+            {
+                path: f"the layout {layouts.from_signature(key)}"
+                for path, key in keys.items()
+            }
+            for keys in (old, new)
+        ),
+        absent="no constraint",
     )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from stiefax._base import trees
+from stiefax._base import leaf_checks, trees
 from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise, masks
 from stiefax._leaves.layouts import Reading
@@ -59,6 +59,8 @@ class Summary:
 
 def _errors(params: PyTree, readings: dict[str, Reading]) -> dict[str, Array]:
     leaves = trees.by_path(params)
+    for path in readings:
+        leaf_checks.has_values(path, leaves[path])
     matrices = {
         path: reading.to_matrices(leaves[path]) for path, reading in readings.items()
     }
@@ -96,11 +98,7 @@ def step_info(opt_state: optax.OptState) -> dict[str, StepInfo]:
       >>> print(f"{info.size:.2f} {info.capped}")
       1.00 1
     """
-
-    def is_retraction(node: object) -> bool:
-        return isinstance(node, CayleyRetractionState)
-
-    states = list(filter(is_retraction, jax.tree.leaves(opt_state, is_retraction)))
+    states = optax.tree.get_all_with_path(opt_state, CayleyRetractionState.__name__)
     if not states:
         raise ValueError(
             "This state holds no cayley_retraction. Pass the state of cayley_sgd, "
@@ -108,7 +106,7 @@ def step_info(opt_state: optax.OptState) -> dict[str, StepInfo]:
             "the structure from tx.init."
         )
     info: dict[str, StepInfo] = {}
-    for state in states:
+    for _, state in states:
         size, drift, capped = map(
             trees.by_path, (state.size, state.drift, state.capped)
         )
@@ -120,7 +118,7 @@ def summary(params: PyTree, mask: Mask) -> Summary:
     """A table of the leaves: which are selected, as which matrices, with what error.
 
     Args:
-      params: a pytree of values, not tracers.
+      params: a pytree. Leaves without values, as from `jax.eval_shape`, show no error.
       mask: as in `constrain`.
 
     Examples:
@@ -132,14 +130,21 @@ def summary(params: PyTree, mask: Mask) -> Summary:
       kernel  (2, 3, 2)  float32  columns      6x2      0.0e+00
     """
     readings = masks.resolve(mask, params)
-    errors = _errors(params, readings)
+    leaves = trees.by_path(params)
+    unknown = jax.ShapeDtypeStruct | jax.core.Tracer
+    known = {
+        path: readings[path]
+        for path in readings
+        if not isinstance(leaves[path], unknown)
+    }
+    errors = {path: f"{error:.1e}" for path, error in _errors(params, known).items()}
     table = [("leaf", "shape", "dtype", "constrained", "read as", "error")]
-    for path, leaf in trees.by_path(params).items():
+    for path, leaf in leaves.items():
         verdict = "no", "", ""
         if path in readings:
             rows, columns = readings[path].matrix_shape[-2:]
             orthonormal = "columns" if rows >= columns else "rows"
-            verdict = orthonormal, readings[path].describe(), f"{errors[path]:.1e}"
+            verdict = orthonormal, readings[path].describe(), errors.get(path, "")
         dtype = getattr(leaf, "dtype", type(leaf).__name__)
         table.append((path, str(getattr(leaf, "shape", "")), str(dtype), *verdict))
     return Summary(tuple(table))

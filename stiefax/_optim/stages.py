@@ -166,7 +166,8 @@ def _retract(
 
 
 def _start(leaf: Array, state: CayleyRetractionState, retraction: Retraction) -> Start:
-    return Start(*retraction.start(half.precise(leaf, state.float32_copy, state.size)))
+    point = half.precise(leaf, state.float32_copy, state.size, state.drift)
+    return Start(*retraction.start(point))
 
 
 def _arrive(
@@ -194,14 +195,16 @@ def _state_by_path(
     state: CayleyRetractionState, points: Leaves
 ) -> dict[str, CayleyRetractionState]:
     capped = leafwise.state_leaves(state.capped, points, per_matrix=True)
-    sizes, copies = trees.by_path(state.size), trees.by_path(state.float32_copy)
+    sizes, drifts, _, copies = map(trees.by_path, state)
     leaf_checks.copies_match(copies, points)
     return {
-        path: CayleyRetractionState(sizes[path], None, capped[path], copies.get(path))
+        path: CayleyRetractionState(
+            sizes[path], drifts[path], capped[path], copies.get(path)
+        )
         for path in points
     }
 
 
 def _rebuild(fields: Sequence[PyTree], rows: dict[str, Any]) -> list[PyTree]:
     """Trees like a state's fields, from a tuple of new values for each path."""
-    return list(map(trees.rebuild, fields, leafwise.unzip(rows, len(fields))))
+    return list(map(leafwise.as_state, leafwise.unzip(rows, len(fields)), fields))

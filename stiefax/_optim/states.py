@@ -62,7 +62,9 @@ def _warn_if_off_manifold(points: Leaves, repair: bool) -> None:
         (error,) = leafwise.largest_errors({"": point}).values()
         limit = max(1e-4, 2 * linalg.epsilon(point)) * min(point.shape[-2:]) ** 0.5
         if not isinstance(error, jax.core.Tracer) and not float(error) <= limit:
-            outcome = "The first update will move it there. " if repair else ""
+            # An update in half precision has too few digits for a long move.
+            updates = "two updates" if linalg.is_half(point.dtype) else "update"
+            outcome = f"The first {updates} will move it there. " if repair else ""
             warnings.warn(
                 f"{trees.describe(path, point)} as a matrix and starts off the "
                 f"manifold: its orthogonality error is {float(error):.2g}. {outcome}"

@@ -20,7 +20,8 @@ def gram_schmidt(vectors: ArrayLike) -> Array:
     The result is the Q of the QR factorisation whose R has a positive diagonal,
     so column j depends on the first j vectors alone. A vector that is zero, or in
     the span of those before it, gets an arbitrary direction orthogonal to the rest,
-    and the gradient stays finite.
+    and the gradient stays finite. So does that of vectors so nearly dependent that
+    the true gradient would overflow.
 
     Args:
       vectors: real or complex, of shape `(..., d, k)` with `k <= d`.
@@ -36,15 +37,16 @@ def gram_schmidt(vectors: ArrayLike) -> Array:
        [ 0.8 -0.6]]
     """
     vectors = _checked(vectors)
-    return _orthonormal_basis(widen(vectors)).astype(vectors.dtype)
+    # Q does not depend on the columns' lengths, so none need overflow or vanish.
+    columns = widen(vectors).mT[..., None]
+    unit = scale(1 / linalg.largest_entry(columns), columns)[..., 0].mT
+    return _orthonormal_basis(unit).astype(vectors.dtype)
 
 
 def polar_factor(vectors: ArrayLike) -> Array:
     """The nearest matrices with orthonormal columns; no column is favoured."""
     vectors = _checked(vectors)
-    widened = widen(vectors)
-    basis = _orthonormal_basis(widened)
-    return matmul(basis, _square_polar(inner(basis, widened))).astype(vectors.dtype)
+    return _polar_factor(widen(vectors)).astype(vectors.dtype)
 
 
 def polished(matrix: Array) -> Array:
@@ -124,8 +126,7 @@ def _positive_qr(vectors: Array) -> tuple[Array, Array]:
 
 
 def _is_noise(value: Array, beside: Array) -> Array:
-    limits = jnp.finfo(beside.dtype)
-    return value <= jnp.maximum(_NOISE_ULPS * limits.eps * beside, limits.tiny**0.5)
+    return value <= _NOISE_ULPS * linalg.epsilon(beside) * beside
 
 
 @jax.custom_jvp
@@ -145,22 +146,31 @@ def _orthonormal_basis_jvp(
     vanishing = (identity != 0) & _is_noise(jnp.abs(triangle), largest)
     pivot = jnp.where(_is_noise(largest, largest), 1, largest).astype(triangle.dtype)
     inverse = solve_triangular(jnp.where(vanishing, pivot, triangle), identity)
+    # A column can all but depend on those before it with no small pivot to show it.
+    limits = jnp.finfo(largest.dtype)
+    in_range = jnp.abs(inverse) < limits.max * limits.eps
+    inverse = jnp.where(jnp.all(in_range, axis=-2, keepdims=True), inverse, identity)
 
-    within = matmul(matmul(adjoint(basis), change), inverse)
+    along = matmul(adjoint(basis), change)
+    within = matmul(along, inverse)
     lower = jnp.tril(within, -1)
     rotation = lower - adjoint(lower) + identity * (within - adjoint(within)) / 2
-    return basis, matmul(change, inverse) + matmul(basis, rotation - within)
+    turned = matmul(basis, rotation)
+    if linalg.is_square(basis):
+        return basis, turned
+    return basis, turned + matmul(change - matmul(basis, along), inverse)
 
 
 @jax.custom_jvp
-def _square_polar(matrix: Array) -> Array:
-    left, _, right = jnp.linalg.svd(matrix)
-    return matmul(left, right)
+def _polar_factor(matrix: Array) -> Array:
+    basis, triangle = jnp.linalg.qr(scale(1 / linalg.largest_entry(matrix), matrix))
+    left, _, right = jnp.linalg.svd(triangle)
+    return matmul(basis, matmul(left, right))
 
 
-@_square_polar.defjvp
-def _square_polar_jvp(
+@_polar_factor.defjvp
+def _polar_factor_jvp(
     primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[Array, Array]:
-    polar = _square_polar(jax.lax.stop_gradient(*primals))
+    polar = _polar_factor(jax.lax.stop_gradient(*primals))
     return polar_derivative(polar, *primals, *tangents)

@@ -75,18 +75,34 @@ class Adam(NamedTuple):
     precision: Precision
 
     def __call__(self, point: Array, gradient: Array, moments: Moments) -> Proposal:
-        count, b1, b2, eps = (
-            linalg.real_scalar(value, point)
-            for value in (self.count, self.b1, self.b2, self.eps)
-        )
-        mean, second = moments
-        summed = scale(b1, mean) + scale(1 - b1, gradient)
+        summed, factor, second = self.accumulate(gradient, *moments)
         tangent = split(point, summed, precision=self.precision)
+        return Proposal(tangent, factor, (tangent.vector, second))
+
+    def accumulate(
+        self, gradient: Array, mean: Array, second: Array
+    ) -> tuple[Array, Array, Array]:
+        """The mean before its projection, its factor, and the second moment."""
+        count, b1, b2, eps = (
+            linalg.real_scalar(value, gradient)
+            for value in (
+                self.count,
+                _below_one(self.b1),
+                _below_one(self.b2),
+                self.eps,
+            )
+        )
         second = b2 * second + (1 - b2) * linalg.squared_norm(gradient)
         spread = linalg.safe_sqrt(second) / (1 - b2**count) ** 0.5 + eps
         # Without eps, a matrix that has had no gradient would get 0/0.
         factor = 1 / ((1 - b1**count) * jnp.where(spread == 0, 1, spread))
-        return Proposal(tangent, factor, (tangent.vector, second))
+        return scale(b1, mean) + scale(1 - b1, gradient), factor, second
+
+
+def _below_one(decay: ArrayLike) -> Array:
+    """A decay that its dtype rounded up to 1 would divide by zero."""
+    decay = jnp.real(jnp.asarray(decay) * 1.0)
+    return jnp.where(decay < 1, decay, 1 - float(jnp.finfo(decay.dtype).epsneg))
 
 
 class GivenStep(NamedTuple):

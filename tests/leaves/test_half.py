@@ -101,3 +101,34 @@ def test_a_leaf_cast_after_init_is_refused():
     half = {"w": point.astype("bfloat16")}
     with pytest.raises(ValueError, match="'w'.*before tx.init"):
         tx.update(half, tx.init({"w": point}), half)
+
+
+@pytest.mark.parametrize(
+    ("shape", "half"),
+    [((100_000, 16), jnp.bfloat16), ((16, 20_000), jnp.float16)],
+    ids=str,
+)
+def test_a_nearby_overwrite_after_a_long_step_stays(shape, half):
+    tx, start = stiefax.cayley_sgd(1.0), oracle.point(shape).astype(half)
+    step = jax.jit(stepper(tx))
+    moved, state = step(start, tx.init(start), oracle.normal(shape, half))
+    nearby = oracle.polar(oracle.wide(moved) + oracle.step(oracle.wide(moved), 0.05, 7))
+    found, _ = step(nearby.astype(half), state, 0 * moved)
+    assert np.linalg.norm(oracle.wide(found) - nearby) < 0.2 * np.linalg.norm(
+        oracle.wide(moved) - nearby
+    )
+
+
+@pytest.mark.parametrize("half", HALVES)
+@pytest.mark.parametrize("shape", [(16, 1024), (2, 24, 24)], ids=str)
+def test_a_half_leaf_that_starts_off_the_manifold(half, shape):
+    tx, start = stiefax.cayley_sgd(0.1), (oracle.normal(shape) / 4).astype(half)
+    with pytest.warns(UserWarning, match="first two updates"):
+        state = tx.init(start)
+    step, polar = jax.jit(stepper(tx)), oracle.polar(start)
+    once, _ = step(start, state, np.zeros(shape, "float32"))
+    assert oracle.error(once) <= 2 * floor(polar, half)
+    # No half-precision update reaches it at once, but the copy keeps the way.
+    twice, state = step(*step(start, state, 0 * start), 0 * start)
+    assert oracle.error(twice) <= 2 * floor(polar, half)
+    assert_close(state[-1].float32_copy, polar, 1e-5)

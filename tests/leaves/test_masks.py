@@ -1,5 +1,8 @@
 """Masks, layouts, `constrain` and `orthonormalize`."""
 
+import re
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -217,3 +220,106 @@ def test_state_of_another_mask_is_refused(other_mask):
     )
     with pytest.raises(ValueError, match="another mask.*'[ab]'.*tx.init"):
         jax.jit(used.update)(params, made.init(params), params)
+
+
+@pytest.mark.parametrize("empty", [{}, (), [], None, optax.MaskedNode()], ids=repr)
+@pytest.mark.parametrize("layout", [False, True])
+def test_an_entry_may_name_a_module_without_parameters(empty, layout):
+    params = {"w": jnp.eye(3), "dropout": empty}
+    assert selected({"w": True, "dropout": layout}, params) == {"w"}
+
+
+def test_entries_may_lie_below_what_an_outer_mask_removed():
+    mask = {"w": True, "head": {"kernel": True, "bias": False}}
+    params = {"w": jnp.eye(3), "head": {"kernel": jnp.eye(3), "bias": jnp.ones(3)}}
+    inner = stiefax.constrain(stiefax.cayley_sgd(0.1), optax.sgd(0.1), mask)
+    tx = optax.masked(inner, {"w": True, "head": False})
+    assert set(stiefax.step_info(tx.init(params))) == {"w"}
+
+
+def test_keys_that_look_like_paths_or_globs():
+    layer = {"w": jnp.eye(3)}
+    assert selected({"a": True}, {"a": layer, "a/b": layer}) == {"a/w"}
+    assert selected({"a": True}, {"a": jnp.eye(3), "a/b": jnp.eye(3)}) == {"a"}
+    assert selected("a", {"a/b": layer, "c": layer}) == {"a/b/w"}
+    assert selected({"l[0]": True}, {"l[0]": layer, "l0": jnp.eye(3)}) == {"l[0]/w"}
+    with pytest.raises(ValueError, match=re.escape("write 'l[[]0]/*'")):
+        selected("l[0]/*", {"l[0]": layer})
+    assert selected("l[[]0]/*", {"l[0]": layer}) == {"l[0]/w"}
+
+
+def test_a_line_search_for_the_free_leaves():
+    target, mask = oracle.normal((6, 2)), {"w": "conv"}
+    params = {"w": oracle.point((6, 2)).reshape(2, 3, 2), "bias": jnp.zeros(2)}
+    tx = stiefax.constrain(stiefax.cayley_sgd(0.1), optax.lbfgs(), mask)
+
+    def loss(params, wanted):
+        distance = jnp.sum((params["w"].reshape(6, 2) - target) ** 2)
+        return distance + 40 * jnp.sum((params["bias"] - wanted) ** 2)
+
+    @jax.jit
+    def step(params, state):
+        value, grad = jax.value_and_grad(loss)(params, 3.0)
+        updates, state = tx.update(
+            grad, state, params, value=value, grad=grad, value_fn=loss, wanted=3.0
+        )
+        return optax.apply_updates(params, updates), state
+
+    state = tx.init(params)
+    for _ in range(100):
+        params, state = step(params, state)
+    expected = {"w": oracle.polar(target).reshape(2, 3, 2), "bias": np.full(2, 3)}
+    assert_close(params, expected, 1e-4)
+
+
+def test_the_selected_leaves_get_their_own_arguments_too():
+    def update(updates, state, params, *, grad, value_fn):
+        assert_close(jax.grad(value_fn)(params), grad)
+        return updates, state
+
+    def loss(params):
+        return jnp.sum(params["w"][0] ** 3) * params["gain"]
+
+    checked = optax.GradientTransformationExtraArgs(optax.identity().init, update)
+    params = {"w": oracle.normal((2, 3, 2)), "gain": jnp.float32(2)}
+    tx, grad = (
+        stiefax.constrain(checked, checked, {"w": "conv"}),
+        jax.grad(loss)(params),
+    )
+    found, _ = tx.update(grad, tx.init(params), params, grad=grad, value_fn=loss)
+    assert_close(found, grad, 0)
+
+
+@pytest.mark.parametrize(
+    ("mask", "change"),
+    [
+        (
+            {"b": "stack"},
+            """'a' had the layout "conv" at tx.init, but now needs no con""",
+        ),
+        (
+            "conv",
+            """'b' had no constraint at tx.init, but now needs the layout "conv".""",
+        ),
+        ({"a": "stack"}, 'now needs the layout "stack"'),
+        ({"a": Layout(0, 1)}, "now needs the layout Layout(columns=(0,), batch=(1,))"),
+    ],
+)
+def test_a_changed_mask_is_told_in_the_masks_words(mask, change):
+    params = {"a": jnp.ones((2, 4, 4)), "b": jnp.ones((2, 4, 4))}
+    made, used = (
+        stiefax.constrain(stiefax.cayley_sgd(0.1), optax.sgd(0.1), each)
+        for each in ({"a": "conv"}, mask)
+    )
+    with pytest.raises(ValueError, match=f"{re.escape(change)}.*tx.init"):
+        used.update(params, jax.eval_shape(made.init, params), params)
+
+
+def test_swapped_optimisers_get_a_warning():
+    params = {"a": jnp.eye(3), "b": jnp.eye(3)}
+    for other in (stiefax.cayley_sgd(0.1), optax.sgd(0.1)):
+        with pytest.warns(UserWarning, match="'a' is selected.*swap"):
+            stiefax.constrain(optax.adam(0.1), other, "a").init(params)
+    with warnings.catch_warnings(action="error"):
+        for first in (optax.set_to_zero(), stiefax.reference.cayley_sgd(0.1)):
+            stiefax.constrain(first, optax.sgd(0.1), "a").init(params)

@@ -200,3 +200,36 @@ def test_eager_use_returns_and_compiles_once(axis_type, caplog):
         assert "Compiling" not in caplog.text
         jax.jit(lambda x: x + 1)(1)
         assert "Compiling" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "stiefel",
+    [
+        stiefax.cayley_sgd(lambda _: 0.1, 0.9),
+        stiefax.cayley_adam(0.1),
+        stiefax.on_manifold(optax.adam(0.1)),
+        stiefax.reference.cayley_adam(0.1),
+    ],
+    ids=["sgd", "adam", "on_manifold", "reference"],
+)
+def test_trainers_can_shard_the_state_by_the_parameters_specs(stiefel):
+    tx = stiefax.constrain(stiefel, optax.adam(0.1), {"[wh]*": "stack"})
+    params = {
+        "w": jnp.eye(8, 2),
+        "half": jnp.eye(2, 8, dtype="bfloat16"),
+        "bias": jnp.ones(4),
+    }
+    specs = {"w": P("x", None), "half": P(None, "x"), "bias": P("x")}
+    state_specs = optax.tree_map_params(
+        tx,
+        lambda leaf, spec: leaf if isinstance(leaf, optax.MaskedNode) else spec,
+        jax.eval_shape(tx.init, params),
+        specs,
+        transform_non_params=lambda _: P(),
+        is_leaf=lambda node: isinstance(node, optax.MaskedNode),
+    )
+    with jax.set_mesh(mesh_of(AxisType.Auto)):
+        state = jax.jit(tx.init, out_shardings=state_specs)(params)
+    found = {(x.shape, x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(state)}
+    assert found >= {((), ()), ((8, 2), (2, 2)), ((2, 8), (2, 2)), ((4,), (1,))}
+    assert ((8, 2), (8, 2)) not in found

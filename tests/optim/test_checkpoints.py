@@ -2,10 +2,12 @@
 
 import flax.serialization
 import flax.traverse_util
+import jax
 import jax.numpy as jnp
 import optax
 import orbax.checkpoint
 import pytest
+from flax import nnx
 
 import stiefax
 from tests import resume
@@ -93,3 +95,20 @@ def test_a_checkpoint_of_another_layout_is_refused():
     )
     with pytest.raises(ValueError, match="rows=1 columns=0"):
         flax.serialization.from_bytes(target, flax.serialization.to_bytes(saved))
+
+
+def test_nnx_does_not_store_the_layout_but_the_error_shows_it(tmp_path):
+    saved, other = {"w": "conv"}, {"w": stiefax.Layout(columns=2)}
+    start = stiefax.initializers.orthogonal()(jax.random.key(0), (2, 2, 4, 4))
+
+    def state(mask):
+        model = nnx.Dict(w=nnx.Param(stiefax.orthonormalize(start, mask["w"])))
+        tx = stiefax.constrain(stiefax.cayley_adam(0.1), optax.sgd(0.1), mask)
+        return nnx.state((model, nnx.Optimizer(model, tx, wrt=nnx.Param)))
+
+    save(tmp_path / "state", state(saved))
+    params = orbax.checkpoint.StandardCheckpointer().restore(
+        tmp_path / "state", state(other)
+    )[0]
+    assert stiefax.orthogonality_error(params, saved) < 1e-5
+    assert stiefax.orthogonality_error(params, other) > 0.1

@@ -69,3 +69,12 @@ def test_importing_stiefax_imports_nothing_heavy():
     modules = python("-c", "import sys, stiefax; print(*sys.modules)").split()
     assert "optax" in modules
     assert not {"flax", "matplotlib", "sklearn", "torch"} & set(modules)
+
+
+def test_shapes_without_values():
+    shapes = jax.eval_shape(lambda: {"w": jnp.ones((2, 3, 2)), "bias": jnp.ones(2)})
+    table = str(stiefax.summary(shapes, {"w": "conv"}))
+    assert table.splitlines()[2].split()[-3:] == ["float32", "columns", "6x2"]
+    for function in (stiefax.orthogonality_error, stiefax.orthonormalize):
+        with pytest.raises(ValueError, match="'w'.*no values.*eval_shape"):
+            function(shapes, {"w": "conv"})

@@ -4,6 +4,7 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import nnx
@@ -13,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import stiefax
 from tests import oracle
+from tests.helpers import assert_close
 
 INPUTS = jnp.asarray(oracle.normal((32, 8)))
 TARGETS = jnp.tanh(INPUTS @ oracle.point((8, 6))) @ oracle.normal((6, 2))
@@ -205,3 +207,19 @@ def test_nnx_variables_with_sharding_metadata(axis_type):
         assert model.kernel[...].sharding.is_equivalent_to(before.sharding, 3)
     assert oracle.error(oracle.wide(model.kernel[...]).reshape(12, 8)) <= 5e-6
     assert abs(oracle.wide(model.kernel[...]) - before).max() > 1e-3
+
+
+@pytest.mark.parametrize(
+    "transform", [nnx.jit, lambda step: step], ids=["jit", "eager"]
+)
+def test_nnx_optimizer_sharding_is_kept(transform):
+    with jax.set_mesh(jax.make_mesh((4,), ("model",), (AxisType.Explicit,))):
+        model = nnx.Dict(w=nnx.Param(jnp.eye(8, 2), optimizer_sharding=("model", None)))
+        trainer = nnx.Optimizer(model, optimizer("w"), wrt=nnx.Param)
+        gradients = optax.tree.ones_like(nnx.state(model, nnx.Param))
+        transform(lambda model, trainer: trainer.update(model, gradients))(
+            model, trainer
+        )
+    momentum = trainer.opt_state.stiefel[0].mu["w"][...]
+    assert momentum.sharding.shard_shape((8, 2)) == (2, 2)
+    assert_close(momentum, 0.1 * oracle.project(np.eye(8, 2), np.ones((8, 2))))

@@ -8,7 +8,7 @@ import pytest
 
 import stiefax
 from tests import oracle
-from tests.helpers import assert_close, one_step, promised_error, run
+from tests.helpers import assert_close, one_step, promised_error, run, stepper
 
 STEPS = 60
 PROBLEMS = [((12, 4), "float64"), ((5, 5), "complex128"), ((2, 3, 7), "complex128")]
@@ -228,3 +228,24 @@ def test_a_cap_that_hides_the_learning_rate_shows(rate):
 def test_bad_options_are_refused(create, message):
     with pytest.raises(ValueError, match=message):
         create()
+
+
+@pytest.mark.parametrize(
+    "factory", [stiefax.cayley_adam, stiefax.reference.cayley_adam]
+)
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({}, "float16"),
+        ({"b1": 0.9999, "b2": 0.9999}, "float16"),
+        ({"eps": 0.0}, "complex64"),
+    ],
+    ids=str,
+)
+def test_hyperparameters_that_round_away(factory, options, dtype):
+    tx = optax.inject_hyperparams(factory)(0.125, **options)
+    point = jnp.stack([jnp.eye(2, 5, dtype=dtype)] * 2)
+    gradient = jnp.zeros_like(point).at[1, 0, 4].set(3)
+    moved, _ = jax.jit(stepper(tx))(point, tx.init(point), gradient)
+    assert_close(moved[0], point[0], 0)
+    assert_close(moved[1], oracle.retract(point[1], -0.125 * gradient[1] / 3), 1e-3)

@@ -92,3 +92,68 @@ def test_a_dead_expert_gets_a_gradient_to_leave_by():
 def test_refusals(vectors, message):
     with pytest.raises(ValueError, match=message):
         stiefax.gram_schmidt(vectors)
+
+
+def test_a_hessian_at_the_identity():
+    hessian = jax.jit(jax.hessian(lambda x: stiefax.orthonormalize(x)[0, 0]))
+    assert_close(hessian(jnp.eye(2))[0, 1, 0, 1], -0.25)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected", "shape", "dtype"),
+    [
+        (stiefax.orthonormalize, oracle.polar, (6, 3), "float64"),
+        (stiefax.orthonormalize, oracle.polar, (2, 3, 5), "complex128"),
+        (stiefax.gram_schmidt, textbook_gram_schmidt, (6, 3), "complex128"),
+    ],
+    ids=["tall", "wide", "gram_schmidt"],
+)
+def test_second_derivatives_at_equal_singular_values(
+    function, expected, shape, dtype, x64
+):
+    change, weights = (oracle.normal(shape, dtype, seed) for seed in (1, 2))
+
+    def along(function, point, distance):
+        return (function(point + distance * change) * weights).sum().real
+
+    second = jax.jit(jax.grad(jax.grad(along, 2), 2), static_argnums=0)
+    for point in (oracle.point(shape, dtype), oracle.normal(shape, dtype)):
+        behind, here, ahead = (along(expected, point, t) for t in (-1e-4, 0, 1e-4))
+        assert_close(
+            second(function, point, 0.0), (behind - 2 * here + ahead) / 1e-8, 1e-5
+        )
+
+
+@both
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_gradients_at_any_scale(function, expected, dtype):
+    vectors, change, weights = (oracle.normal((7, 3), dtype, seed) for seed in range(3))
+    ahead, behind = (expected(vectors + t * oracle.wide(change)) for t in (1e-6, -1e-6))
+    slope = np.sum((ahead - behind) * weights).real / 2e-6
+    gradient = jax.jit(jax.grad(lambda x: jnp.sum(function(x) * weights).real))
+    for size in (1e-33, 1e-20, 1e20, 1e30):
+        found = size * oracle.wide(gradient(size * vectors))
+        assert_close(np.sum(found * change).real, slope, 1e-5)
+
+
+@pytest.mark.parametrize("function", [stiefax.gram_schmidt, polar_factor])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((32, 32), "float32"), ((40, 20), "complex64")]
+)
+def test_dependence_that_no_pivot_shows(function, shape, dtype):
+    vectors = (1e-3 * np.eye(*shape) + np.triu(np.ones(shape), 1)).astype(dtype)
+    weights = oracle.normal(shape, dtype)
+    gradient = jax.jit(jax.grad(lambda x: jnp.sum(function(x) * weights).real))
+    assert np.isfinite(gradient(vectors)).all()
+
+
+def test_a_huge_gradient_is_right_while_it_is_representable():
+    vectors, weights = (
+        1e-3 * np.eye(8) + np.triu(np.ones((8, 8)), 1),
+        oracle.normal((8, 8)),
+    )
+    # Q is the identity here, and turns by the part of dA·A⁻¹ below the diagonal.
+    expected = np.tril(weights - weights.T, -1) @ np.linalg.inv(vectors).T
+    found = jax.grad(lambda x: jnp.sum(stiefax.gram_schmidt(x) * weights))(vectors)
+    assert np.abs(expected).max() > 1e20
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
