@@ -1,9 +1,11 @@
 """Loss and orthogonality error against wall time, on PCA and Procrustes.
 
-Every method uses momentum 0.9 and gets the same grid of learning rates. Gradients
-come from NumPy and are not timed, so the clock shows the updates alone.
+Every method gets its best learning rate and momentum from the same grid. Gradients
+come from NumPy and are not timed, so the clock shows the updates alone. The JAX
+methods are compiled, and the PyTorch ones run eagerly.
 """
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +17,8 @@ from threadpoolctl import threadpool_limits
 from benchmarks.common import contenders, report
 from benchmarks.common.errors import spectral_error
 
-RATES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
+RATES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+MOMENTA = (0.9, 0.7, 0.5, 0.0)
 # The share of the starting gap at which a run counts as converged.
 GOAL = 1e-5
 
@@ -57,11 +60,19 @@ def procrustes(size: int, random: np.random.Generator) -> Problem:
     )
 
 
-def descend(problem: Problem, name: str, rate: float, steps: int) -> dict[str, Any]:
+def descend(
+    problem: Problem, name: str, rate: float, momentum: float, steps: int
+) -> dict[str, Any]:
     """One run. The gap is the nearest orthonormal point's, so drift cannot pay."""
     start = [problem.start.astype(np.float32)]
-    contender = contenders.create(name, "sgd", rate, start)
-    curve: dict[str, Any] = {"rate": rate, "seconds": [], "gap": [], "error": []}
+    contender = contenders.create(name, "sgd", rate, start, momentum)
+    curve: dict[str, Any] = {
+        "rate": rate,
+        "momentum": momentum,
+        "seconds": [],
+        "gap": [],
+        "error": [],
+    }
     durations = []
     for step in range(1, steps + 1):
         gradient = contender.native([problem.gradient(contender.points()[0])])
@@ -87,9 +98,8 @@ def descend(problem: Problem, name: str, rate: float, steps: int) -> dict[str, A
 
 
 def _rank(curve: dict[str, Any]) -> tuple[float, float]:
-    return curve["steps_to_goal"] or np.inf, curve["gap"][-1] if curve[
-        "gap"
-    ] else np.inf
+    last_gap = curve["gap"][-1] if curve["gap"] else np.inf
+    return curve["steps_to_goal"] or np.inf, last_gap
 
 
 def _draw(results: dict[str, dict[str, Any]]) -> Figure:
@@ -119,16 +129,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         f"PCA, {size}×{size // 8}": pca(size, random),
         f"Procrustes, {size // 2}×{size // 2}": procrustes(size // 2, random),
     }
-    rates = RATES[2:3] if arguments.quick else RATES
+    grid = [(0.1, 0.9)] if arguments.quick else list(itertools.product(RATES, MOMENTA))
     results: dict[str, dict[str, Any]] = {title: {} for title in problems}
     for title, problem in problems.items():
-        for name in ["stiefax", *peers, "reference"]:
+        for name in ["stiefax", "pogo_jit", *peers, "reference"]:
             print(f"{title}: {name}", flush=True)
             # NumPy's idle threads would spin through the timed updates.
             with threadpool_limits({"libscipy_openblas": 1, "libopenblas": 1}):
-                curves = [descend(problem, name, rate, steps) for rate in rates]
+                curves = [descend(problem, name, *each, steps) for each in grid]
             results[title][name] = min(curves, key=_rank)
-    keys = "rate", "steps_to_goal", "seconds_to_goal"
+    keys = "rate", "momentum", "steps_to_goal", "seconds_to_goal"
     report.print_table(
         ["problem", "method", *keys, "largest error"],
         (

@@ -50,7 +50,7 @@ def stepper(tx: optax.GradientTransformation) -> Step:
     return step
 
 
-def pogo_formula(rate: float) -> Step:
+def pogo_formula(rate: float, decay: float) -> Step:
     """POGO's step with momentum, in six products, to be compiled as ours is."""
     multiply = functools.partial(jnp.matmul, precision="highest")
 
@@ -65,7 +65,7 @@ def pogo_formula(rate: float) -> Step:
         return tall(point.mT, momentum.mT).mT if wide else tall(point, momentum)
 
     def step(params: Any, momenta: Any, gradients: Any) -> tuple[Any, Any]:
-        momenta = optax.tree.add_scale(gradients, MOMENTUM, momenta)
+        momenta = optax.tree.add_scale(gradients, decay, momenta)
         return jax.tree.map(move, params, momenta), momenta
 
     return step
@@ -99,7 +99,9 @@ class JaxContender:
 class TorchContender:
     """POGO on (batch, p, n) tensors, or geoopt on (..., n, p) ones."""
 
-    def __init__(self, name: str, rule: str, rate: float, points: Arrays) -> None:
+    def __init__(
+        self, name: str, rule: str, rate: float, points: Arrays, momentum: float
+    ) -> None:
         self._torch = importlib.import_module("torch")
         self._device = "cuda" if jax.default_backend() == "gpu" else "cpu"
         self._shapes = [point.shape for point in points]
@@ -108,14 +110,14 @@ class TorchContender:
         if name == "pogo":
             pogo, base = map(importlib.import_module, ("pogo", "pogo.base"))
             self.params = [self._torch.nn.Parameter(tensor) for tensor in tensors]
-            inner = base.SGD(momentum=MOMENTUM) if rule == "sgd" else base.VectorAdam()
+            inner = base.SGD(momentum=momentum) if rule == "sgd" else base.VectorAdam()
             self._optimizer = pogo.POGO(self.params, inner, rate)
             return
         geoopt = importlib.import_module("geoopt")
         manifold = geoopt.Stiefel(canonical=name == "geoopt_cayley")
         self.params = [geoopt.ManifoldParameter(x, manifold=manifold) for x in tensors]
         if rule == "sgd":
-            self._optimizer = geoopt.optim.RiemannianSGD(self.params, rate, MOMENTUM)
+            self._optimizer = geoopt.optim.RiemannianSGD(self.params, rate, momentum)
         else:
             self._optimizer = geoopt.optim.RiemannianAdam(self.params, rate)
 
@@ -145,16 +147,18 @@ class TorchContender:
         ]
 
 
-def create(name: str, rule: str, rate: float, points: Arrays) -> Contender:
+def create(
+    name: str, rule: str, rate: float, points: Arrays, momentum: float = MOMENTUM
+) -> Contender:
     """The contender of this name, for the rule `"sgd"` (with momentum) or `"adam"`."""
     if name in PEERS:
-        return TorchContender(name, rule, rate, points)
+        return TorchContender(name, rule, rate, points, momentum)
     if name == "pogo_jit":
-        return JaxContender(optax.tree.zeros_like, pogo_formula(rate), points)
+        return JaxContender(optax.tree.zeros_like, pogo_formula(rate, momentum), points)
     module: Any = stiefax.reference if name == "reference" else stiefax
     options = {"precision": "mixed"} if name == "stiefax_mixed" else {}
     if rule == "sgd":
-        tx = module.cayley_sgd(rate, MOMENTUM, **options)
+        tx = module.cayley_sgd(rate, momentum, **options)
     else:
         tx = module.cayley_adam(rate, **options)
     return JaxContender(tx.init, stepper(tx), points)

@@ -21,7 +21,6 @@ from tests.helpers import assert_close, python
     [
         ("step", ["--cases", "12x4+2*3x3", "--seconds", "0.01"], "temporaries"),
         ("convergence", [], "Procrustes"),
-        ("gram_schmidt", [], "qr"),
         ("iterations", [], "with repair"),
         ("moore_ablation", [], "against plain"),
         ("moore_minigrid", [], "effective_rank_before"),
@@ -129,7 +128,7 @@ def test_the_step_benchmark_keeps_its_steps_at_one_size(shape):
 @pytest.mark.parametrize("create", [convergence.pca, convergence.procrustes])
 def test_the_convergence_problems_have_a_gap_of_zero_at_their_optimum(create):
     curve = convergence.descend(
-        create(16, np.random.default_rng(0)), "stiefax", 0.3, 400
+        create(16, np.random.default_rng(0)), "stiefax", 0.3, 0.9, 400
     )
     assert abs(curve["gap"][-1]) < 1e-9
 

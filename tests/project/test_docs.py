@@ -42,7 +42,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_two_processes_train_as_one_does(tmp_path):
-    (script,) = filter(is_script, blocks(ROOT / "docs" / "sharding.md"))
+    (script,) = filter(is_script, blocks(ROOT / "docs" / "hardware.md"))
     (tmp_path / "train.py").write_text(script, encoding="utf-8")
     for count in (1, 2):
         with socket.socket() as probe:
