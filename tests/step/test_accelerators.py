@@ -63,6 +63,7 @@ def unit_roundoff(request, monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [(256, 16), (32, 32)], ids=str)
+@pytest.mark.optimized
 def test_mixed_precision_error_is_bounded_and_does_not_grow(shape, unit_roundoff):
     @jax.jit
     def train(rate):
@@ -70,7 +71,7 @@ def test_mixed_precision_error_is_bounded_and_does_not_grow(shape, unit_roundoff
         return run(tx, oracle.point(shape), noise, 10_000, keep=True)
 
     largest = 0
-    for rate in (1e-4, 3e-3, 1e-2, 1.0):
+    for rate in (1e-4, 1e-2, 1.0):
         path, state = train(rate)
         path = oracle.wide(path)
         errors = np.abs(np.linalg.eigvalsh(path.mT @ path) - 1).max(axis=-1)

@@ -28,6 +28,7 @@ def structured(kind, point, index):
 
 
 @pytest.mark.parametrize("shape", [(32, 6), (20, 20)], ids=str)
+@pytest.mark.optimized
 def test_a_run_of_100_000_steps(shape):
     def rate(count):
         return 10 ** (-2.5 + 2.5 * jnp.sin(count / 700))
@@ -57,6 +58,7 @@ def check_every_gradient(create, shape, dtype):
 
 
 @pytest.mark.parametrize("shape", [(64, 8), (20, 20)], ids=str)
+@pytest.mark.optimized
 def test_any_gradient_at_any_rate(shape, dtype):
     check_every_gradient(lambda rate: stiefax.cayley_sgd(rate, 0.9), shape, dtype)
 
@@ -71,6 +73,7 @@ def test_any_gradient_at_any_rate(shape, dtype):
     ],
     ids=["sgd", "adam", "unprojected"],
 )
+@pytest.mark.optimized
 def test_any_gradient_with_the_other_rules(shape, create):
     check_every_gradient(create, shape, "float32")
 
@@ -90,6 +93,7 @@ def test_any_gradient_with_the_other_rules(shape, create):
     ],
     ids=str,
 )
+@pytest.mark.optimized
 def test_edge_shapes(shape):
     tx = stiefax.cayley_sgd(lambda count: 1e-4 * 2.0**count, momentum=0.9)
     path, _ = run(tx, oracle.point(shape), noise, 16, keep=True)
@@ -97,6 +101,7 @@ def test_edge_shapes(shape):
 
 
 @pytest.mark.parametrize("rows", [3000, 30_000, 1_000_003])
+@pytest.mark.optimized
 def test_equal_entries_do_not_bias_the_repair(rows):
     point = np.full((rows, 1), rows**-0.5, np.float32)
     assert oracle.error(one_step(stiefax.cayley_sgd(0.1), point, 0 * point)[0]) <= 5e-6

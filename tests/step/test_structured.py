@@ -76,6 +76,7 @@ def pattern(kind, shape, random):
     ],
     ids=lambda value: str(getattr(value, "shape", value)),
 )
+@pytest.mark.optimized
 def test_runs_whose_gram_matrices_have_equal_terms(name, rate, start, kind, steps):
     fixed = pattern(kind, start.shape, np.random.default_rng(0))
     none = np.zeros((start.shape[1],) * 2, "float32")
@@ -103,6 +104,7 @@ def test_runs_whose_gram_matrices_have_equal_terms(name, rate, start, kind, step
     st.sampled_from([1.0, 1e3, 1e12]),
     st.integers(0, 1000),
 )
+@pytest.mark.optimized
 def test_drawn_patterns(name, shape, dtype, start, kind, normal, exponent, size, seed):
     random = np.random.default_rng(seed)
     fixed = (pattern(kind, shape, random) * (1j if dtype == "complex64" else 1)).astype(
