@@ -118,9 +118,10 @@ def test_second_derivatives_at_equal_singular_values(
 
     second = jax.jit(jax.grad(jax.grad(along, 2), 2), static_argnums=0)
     for point in (oracle.point(shape, dtype), oracle.normal(shape, dtype)):
-        behind, here, ahead = (along(expected, point, t) for t in (-1e-4, 0, 1e-4))
+        values = [along(expected, point, t) for t in 1e-3 * np.arange(-2, 3)]
+        five_point = np.dot([-1, 16, -30, 16, -1], values) / 12e-6
         assert_close(
-            second(function, point, 0.0), (behind - 2 * here + ahead) / 1e-8, 1e-5
+            second(function, point, 0.0), five_point, 1e-6
         )
 
 
