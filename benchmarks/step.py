@@ -3,7 +3,7 @@
 Times a whole float32 update for SGD with momentum and for Adam, at small steps and
 at capped ones: on listed shapes, on batches of tiny matrices, on shapes drawn from
 --seed, and on whole trees. The PyTorch peers run eagerly, so POGO's formula is also
-timed under `jit`.
+timed under `jit`. Muon is timed at small steps, beside Optax's under `jit`.
 """
 
 import argparse
@@ -39,11 +39,12 @@ LISTED = [
 TINY = ["3000x2x2", "4096x3x3", "2000x4x4", "2000x5x5", "1500x6x6", "1024x8x8"]
 TREES = ["2048x2048+32*128x128", "320*1024x32"]
 QUICK = ["64x64", "1024x64", "4096x16"]
+RULES = ("sgd", "adam", "muon")
 # The spectral norm of a step.
 REGIMES = {"small": 0.01, "capped": 1.0}
 DENSE = ("geoopt_cayley", "reference")
 # Each comparison is with the faster of these.
-RIVALS = {"eager": ("pogo", "geoopt_qr"), "jit": ("pogo_jit",)}
+RIVALS = {"eager": ("pogo", "geoopt_qr"), "jit": ("pogo_jit", "optax_muon")}
 Row = dict[str, Any]
 
 
@@ -114,6 +115,8 @@ def measure(
     points = [_start(shape, random) for shape in shapes]
     first, second = ([_gradient(shape, random) for shape in shapes] for _ in range(2))
     rate = REGIMES[regime] * (1 + MOMENTUM**2) ** 0.5
+    if rule == "muon":
+        rate = REGIMES[regime]
     if rule == "adam":
         rate *= float(np.linalg.norm(first[0], axis=(-2, -1)).mean()) / (1 - MOMENTUM)
 
@@ -240,9 +243,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--seed", type=int, default=0, help="draws further shapes")
     report.add_counts(parser, ("--drawn", 10, "how many shapes to draw"))
-    parser.add_argument(
-        "--rules", nargs="+", choices=("sgd", "adam"), default=["sgd", "adam"]
-    )
+    parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
     parser.add_argument("--regimes", nargs="+", choices=REGIMES, default=list(REGIMES))
     parser.add_argument(
         "--seconds", type=float, default=0.6, help="to time each method"
@@ -268,6 +269,7 @@ def run(arguments: argparse.Namespace) -> tuple[list[Row], list[str]]:
     names = ["stiefax", *mixed, "pogo_jit", *contenders.available_peers(), "reference"]
     cases = LISTED + TINY + drawn(arguments.seed, arguments.drawn) + TREES
     plan = list(itertools.product(arguments.rules, arguments.regimes))
+    plan = [each for each in plan if each != ("muon", "capped")]
     seconds = arguments.seconds
     if arguments.quick:
         cases, plan, seconds = QUICK, plan[:1], min(seconds, 0.3)
@@ -280,10 +282,12 @@ def run(arguments: argparse.Namespace) -> tuple[list[Row], list[str]]:
         dense = (rule, regime) == plan[0] and case in LISTED and not arguments.no_dense
         left_out = [*DENSE * (not dense), *["pogo_jit"] * (rule != "sgd")]
         chosen = [name for name in names if name not in left_out]
+        if rule == "muon":
+            chosen = ["stiefax", *mixed, "optax_muon"]
         settings = case, rule, regime, chosen, seconds, arguments.steps
         rows.append(runs.once(settings, functools.partial(measure, *settings)))
     print()
-    _print(rows, names)
+    _print(rows, [*names, "optax_muon"])
     return rows, names
 
 

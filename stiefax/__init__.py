@@ -12,11 +12,13 @@ from stiefax._optim.blocks import (
     cayley_retraction,
     project_to_skew,
     scale_by_tangent_adam,
+    scale_by_tangent_muon,
     tangent_momentum,
 )
 from stiefax._optim.constrain import ConstrainState, constrain, orthonormalize
 from stiefax._optim.diagnostics import StepInfo, orthogonality_error, step_info, summary
-from stiefax._optim.optimizers import cayley_adam, cayley_sgd, on_manifold
+from stiefax._optim.optimizers import cayley_adam, cayley_muon, cayley_sgd
+from stiefax._optim.pipelines import on_manifold
 from stiefax._optim.states import (
     CayleyRetractionState,
     ScaleByTangentAdamState,
@@ -34,6 +36,7 @@ __all__ = [
     "StepInfo",
     "TangentMomentumState",
     "cayley_adam",
+    "cayley_muon",
     "cayley_retraction",
     "cayley_sgd",
     "constrain",
@@ -47,6 +50,7 @@ __all__ = [
     "project_to_skew",
     "reference",
     "scale_by_tangent_adam",
+    "scale_by_tangent_muon",
     "step_info",
     "summary",
     "tangent_momentum",

@@ -90,9 +90,8 @@ def _initializer(
         *batch, rows, columns = reading.matrix_shape
         tall_shape = (*batch, max(rows, columns), min(rows, columns))
         matrices = tall(key, tall_shape, linalg.working_dtype(dtype))
-        leaf = reading.to_leaf(matrices if rows >= columns else matrices.mT).astype(
-            dtype
-        )
+        matrices = reading.rescale(matrices if rows >= columns else matrices.mT, 1)
+        leaf = reading.to_leaf(matrices).astype(dtype)
         return (
             leaf if out_sharding is None else jax.sharding.reshard(leaf, out_sharding)
         )

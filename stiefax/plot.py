@@ -165,7 +165,7 @@ def _axes(ax: Axes | None) -> Axes:
 
 
 def _matrices(leaf: Any, layout: LayoutLike) -> np.ndarray:
-    """The leaf as (count, rows, columns), in double precision on the host."""
+    """The leaf as (count, rows, columns), without its scale, in NumPy's float64."""
     layouts.require_layout(layout)
     leaf = trees.unbox(leaf)
     if not hasattr(leaf, "shape"):
@@ -180,6 +180,7 @@ def _matrices(leaf: Any, layout: LayoutLike) -> np.ndarray:
             f"{trees.describe('', leaf)} and entries that are not finite, so it "
             "cannot be drawn. optax.apply_if_finite skips the steps that cause them."
         )
+    values /= reading.scale
     return values.transpose(reading.order).reshape(-1, *reading.matrix_shape[-2:])
 
 

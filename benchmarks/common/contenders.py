@@ -150,17 +150,21 @@ class TorchContender:
 def create(
     name: str, rule: str, rate: float, points: Arrays, momentum: float = MOMENTUM
 ) -> Contender:
-    """The contender of this name, for the rule `"sgd"` (with momentum) or `"adam"`."""
+    """The contender of this name, for the rule `"sgd"`, `"adam"` or `"muon"`."""
     if name in PEERS:
         return TorchContender(name, rule, rate, points, momentum)
     if name == "pogo_jit":
         return JaxContender(optax.tree.zeros_like, pogo_formula(rate, momentum), points)
+    if name == "optax_muon":
+        matrices = optax.contrib.MuonDimensionNumbers(-2, -1)
+        tx: Any = optax.contrib.muon(rate, muon_weight_dimension_numbers=matrices)
+        return JaxContender(tx.init, stepper(tx), points)
     module: Any = stiefax.reference if name == "reference" else stiefax
     options = {"precision": "mixed"} if name == "stiefax_mixed" else {}
     if rule == "sgd":
         tx = module.cayley_sgd(rate, momentum, **options)
     else:
-        tx = module.cayley_adam(rate, **options)
+        tx = getattr(module, f"cayley_{rule}")(rate, **options)
     return JaxContender(tx.init, stepper(tx), points)
 
 

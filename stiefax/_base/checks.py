@@ -54,6 +54,29 @@ def iterations(value: Any) -> None:
     number("iterations", value, is_count, "a whole number of at least 0")
 
 
+def steps(value: Any) -> None:
+    if (
+        not isinstance(value, numbers.Integral)
+        or isinstance(value, bool)
+        or int(value) < 1
+    ):
+        raise ValueError(
+            f"steps={value!r} is not allowed. Give a whole number of at least 1; under "
+            "optax.inject_hyperparams, name it in static_args."
+        )
+
+
+def scale(value: Any) -> None:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (
+        0 < value < np.inf if is_number else isinstance(value, str) and value == "rms"
+    ):
+        raise ValueError(
+            f"Layout got scale={value!r}. Give a finite Python number above 0, or "
+            '"rms". To learn a scale, make it a free parameter of the model.'
+        )
+
+
 def adam(b1: Any, b2: Any, eps: Any) -> None:
     decay("b1", b1)
     decay("b2", b2)

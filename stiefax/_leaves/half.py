@@ -27,12 +27,13 @@ def precise(
         return leaf
     # An entry differs from its copy by its own rounding, and by that of the last
     # update. That update was the move to the manifold, the step, and a rounding.
+    # A layout's scale doubles each, to a whole epsilon.
     epsilon, limits = linalg.epsilon(leaf), jnp.finfo(leaf.dtype)
     own = epsilon * (jnp.abs(copy) + float(limits.tiny))
     columns = leaf.shape[-1]
     move = jnp.minimum(last_drift, linalg.safe_sqrt(last_drift) * columns**0.25)
     longest_update = move + last_size * columns**0.25 + epsilon * columns**0.5
     leaf = linalg.widen(leaf)
-    unexplained = linalg.norm(jnp.maximum(jnp.abs(leaf - copy) - own / 2, 0))
-    untouched = unexplained <= epsilon / 2 * longest_update
+    unexplained = linalg.norm(jnp.maximum(jnp.abs(leaf - copy) - own, 0))
+    untouched = unexplained <= epsilon * longest_update
     return jnp.where(untouched[..., None, None], copy, leaf)

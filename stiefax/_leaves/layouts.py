@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from stiefax._base import leaf_checks, trees
+from stiefax._base import checks, leaf_checks, linalg, trees
 from stiefax._leaves import meshes
 
 Axes = tuple[int, ...]
@@ -28,6 +29,8 @@ class Layout:
     Attributes:
       columns: the axis or axes that are merged into the columns.
       batch: the axis or axes along which the matrices are independent.
+      scale: the leaf is this number times orthonormal matrices. `"rms"` stands for
+        √(columns/rows), with which a layer's output has at most its input's RMS.
 
     Examples:
       >>> import jax.numpy as jnp, stiefax
@@ -39,8 +42,10 @@ class Layout:
 
     columns: int | Sequence[int] = -1
     batch: int | Sequence[int] = ()
+    scale: float | Literal["rms"] = 1.0
 
     def __post_init__(self) -> None:
+        checks.scale(self.scale)
         for name in ("columns", "batch"):
             value = getattr(self, name)
             if not all(isinstance(axis, numbers.Integral) for axis in _axes(value)):
@@ -65,6 +70,7 @@ class Reading(NamedTuple):
     batch: Axes
     rows: Axes
     columns: Axes
+    scale: float = 1.0
 
     @property
     def order(self) -> Axes:
@@ -84,16 +90,36 @@ class Reading(NamedTuple):
     @property
     def signature(self) -> str:
         """The reading as text. It is a key in checkpoints: do not change its form."""
-        return " ".join(
+        axes = " ".join(
             f"{name}={','.join(map(str, getattr(self, name)))}"
             for name in ("batch", "rows", "columns")
         )
+        return axes if self.scale == 1 else f"{axes} scale={self.scale:.7g}"
 
     def describe(self) -> str:
         *batch, rows, columns = self.matrix_shape
-        return (
-            f"{math.prod(batch)} of {rows}x{columns}" if batch else f"{rows}x{columns}"
+        count = f"{math.prod(batch)} of " if batch else ""
+        scale = "" if self.scale == 1 else f" times {self.scale:.4g}"
+        return f"{count}{rows}x{columns}{scale}"
+
+    def rescale(self, array: Array, power: int) -> Array:
+        """Multiplies by a power of the scale, rounding once to the array's dtype."""
+        if self.scale**power == 1:
+            return array
+        array = jnp.asarray(array)
+        return (linalg.widen(array) * self.scale**power).astype(array.dtype)
+
+    def to_update(self, change: Array, leaf: Array) -> Array:
+        """The leaf's update, from the change of its matrices."""
+        change = self.to_leaf(change, leaf)
+        if self.scale == 1:
+            return change
+        # The change starts from the leaf as it was rounded when the scale was removed.
+        lost = linalg.widen(leaf) - self.scale * linalg.widen(self.rescale(leaf, -1))
+        lost = jnp.where(change == 0, 0, lost).astype(
+            linalg.working_dtype(change.dtype)
         )
+        return (self.scale * linalg.widen(change) - lost).astype(change.dtype)
 
     def to_matrices(self, leaf: Array) -> Array:
         if self._is_plain():
@@ -137,15 +163,18 @@ def _to_leaf(matrices: Array, reading: Reading, spec: meshes.Spec) -> Array:
 
 def from_signature(signature: str) -> str:
     """A layout that gives this `Reading.signature`, as a user would write it."""
+    axes, _, scale = signature.partition(" scale=")
     batch, rows, columns = (
-        tuple(map(int, re.findall(r"\d+", part))) for part in signature.split()
+        tuple(map(int, re.findall(r"\d+", part))) for part in axes.split()
     )
-    if batch + rows + columns == tuple(range(len(batch + rows) + 1)):
+    if not scale and batch + rows + columns == tuple(range(len(batch + rows) + 1)):
         if len(rows) == 1:
             return '"stack"' if batch else "True"
         if not batch:
             return '"conv"'
-    return f"Layout(columns={columns}" + (f", batch={batch})" if batch else ")")
+    given = {"columns": columns, "batch": batch, "scale": scale}
+    arguments = (f"{name}={value}" for name, value in given.items() if value)
+    return f"Layout({', '.join(arguments)})"
 
 
 def is_layout(value: Any) -> bool:
@@ -186,10 +215,13 @@ def read(path: str, leaf: Any, layout: LayoutLike) -> Reading:
     elif not columns or len(named) == rank:
         problem = "leaves no columns or no rows. Keep at least one axis for each"
     else:
-        return Reading(
+        reading = Reading(
             shape=tuple(leaf.shape),
             batch=tuple(axis % rank for axis in batch),
             rows=tuple(axis for axis in range(rank) if axis not in named),
             columns=tuple(axis % rank for axis in columns),
         )
+        height, width = reading.matrix_shape[-2:]
+        scale = math.sqrt(width / height) if layout.scale == "rms" else layout.scale
+        return reading._replace(scale=float(scale))
     raise ValueError(f"{trees.describe(path, leaf)}, but {layout} {problem}.")

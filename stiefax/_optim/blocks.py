@@ -132,6 +132,46 @@ def scale_by_tangent_adam(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def scale_by_tangent_muon(
+    momentum: ArrayLike = 0.95,
+    nesterov: bool = True,
+    *,
+    steps: int = 8,
+    precision: Precision = "highest",
+) -> optax.GradientTransformationExtraArgs:
+    """Tangent momentum M, and then the steepest direction in the spectral norm.
+
+    Among tangent D with ‖D‖₂ ≤ 1, that is the one with the largest Re⟨M, D⟩. It is
+    sign(skew(MXᴴ))·X, found without an n×n matrix. The state is `tangent_momentum`'s.
+
+    Args:
+      momentum: the decay of `tangent_momentum`.
+      nesterov: as in `tangent_momentum`.
+      steps: of the iteration for the sign. Eight bring singular values of M down to
+        2e-4·‖M‖_F to 1, and each one fewer quadruples that limit.
+      precision: as in `project_to_skew`.
+
+    Examples:
+      >>> import jax.numpy as jnp, stiefax
+      >>> tx, point = stiefax.scale_by_tangent_muon(), jnp.eye(3, 1)
+      >>> gradient = jnp.array([[0.0], [30.0], [40.0]])
+      >>> print(tx.update(gradient, tx.init(point), point)[0].T.round(2))
+      [[0.  0.6 0.8]]
+    """
+    checks.decay("momentum", momentum)
+    checks.steps(steps)
+    accumulate = tangent_momentum(momentum, nesterov, precision=precision)
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, TangentMomentumState]:
+        rule = rules.Muon(momentum, nesterov, steps, precision)
+        directions, moments = stages.direct(rule, updates, [state.momentum], params)
+        return directions, TangentMomentumState(*moments)
+
+    return optax.GradientTransformationExtraArgs(accumulate.init, update)
+
+
 def cayley_retraction(
     *,
     max_step: ArrayLike | None = 1.0,

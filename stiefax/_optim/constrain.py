@@ -9,7 +9,7 @@ from jax import Array
 
 from stiefax._base import checks, leaf_checks, linalg, trees
 from stiefax._base.trees import PyTree
-from stiefax._leaves import layouts, leafwise, masks, meshes, parts
+from stiefax._leaves import leafwise, masks, meshes, parts
 from stiefax._leaves.layouts import Reading
 from stiefax._leaves.masks import Mask
 from stiefax._step.orthogonalize import polar_factor, polished
@@ -20,7 +20,6 @@ class ConstrainState(NamedTuple):
 
     stiefel: optax.OptState
     other: optax.OptState
-    # {signature: None} at each selected leaf. As structure it can be read under `jit`.
     selection: PyTree
 
 
@@ -59,39 +58,27 @@ def constrain(
 
     def init(params: PyTree) -> ConstrainState:
         readings = masks.resolve(mask, params) if jax.tree.leaves(params) else {}
-        selected, rest = parts.split(params, readings)
-        selection = {
-            path: {reading.signature: None} for path, reading in readings.items()
-        }
+        selected, rest = parts.split(params, readings, parts.POINTS)
         stiefel_state = on_selected.init(selected)
         _warn_if_unconstrained(stiefel_state, readings)
-        return ConstrainState(
-            stiefel_state,
-            on_rest.init(rest),
-            trees.UNLIKE_PARAMS
-            if trees.is_probe(params)
-            else trees.rebuild(params, selection),
-        )
+        selection = parts.selection(params, readings)
+        return ConstrainState(stiefel_state, on_rest.init(rest), selection)
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, ConstrainState]:
         leaf_checks.params_given(params)
         readings = masks.resolve(mask, params)
-        _check_selection(state.selection, readings)
-        points, gradients = trees.by_path(params), trees.by_path(updates)
-        leaf_checks.gradients_match(
-            {path: gradients[path] for path in readings if path in gradients},
-            {path: points[path] for path in readings},
-        )
-        selected_params, rest_params = parts.split(params, readings)
-        selected, rest = parts.split(updates, readings)
+        parts.check_selection(state.selection, readings)
+        parts.check_gradients(updates, params, readings)
+        selected_params, rest_params = parts.split(params, readings, parts.POINTS)
+        selected, rest = parts.split(updates, readings, parts.GRADIENTS)
         for_selected, for_rest = parts.split_arguments(extra_args, params, readings)
         selected, stiefel_state = on_selected.update(
             selected, state.stiefel, selected_params, **for_selected
         )
         rest, other_state = on_rest.update(rest, state.other, rest_params, **for_rest)
-        changes = parts.as_leaves(params, readings, selected, rest)
+        changes = parts.leaf_updates(params, readings, selected) | trees.by_path(rest)
         state = ConstrainState(stiefel_state, other_state, state.selection)
         return trees.rebuild(updates, changes), state
 
@@ -101,8 +88,8 @@ def constrain(
 def orthonormalize(params: PyTree, mask: Mask = None) -> PyTree:
     """Moves each selected leaf to the nearest orthonormal one, its polar factor.
 
-    A leaf keeps its dtype and sharding. Where its rank is deficient, the missing
-    directions are filled in arbitrarily.
+    A leaf keeps its dtype and sharding, and gets its layout's scale. Where its rank is
+    deficient, the missing directions are filled in arbitrarily.
 
     Args:
       params: a pytree, or one array.
@@ -117,9 +104,9 @@ def orthonormalize(params: PyTree, mask: Mask = None) -> PyTree:
     leaves = trees.by_path(params)
     for path in readings:
         leaf_checks.has_values(path, leaves[path])
-    selected = leafwise.matrices(parts.split(params, readings)[0])
+    selected = leafwise.matrices(parts.split(params, readings, parts.UNSCALED)[0])
     for path, matrices in leafwise.map_matrices(_nearest, selected).items():
-        leaf = leaves[path]
+        leaf, matrices = leaves[path], readings[path].rescale(matrices, 1)
         matrices = matrices.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
         leaves[path] = meshes.placed_like(readings[path].to_leaf(matrices, leaf), leaf)
     return trees.rebuild(params, leaves)
@@ -141,19 +128,3 @@ def _warn_if_unconstrained(state: optax.OptState, readings: dict[str, Reading]) 
             "stiefax.on_manifold.",
             stacklevel=3,
         )
-
-
-def _check_selection(selection: PyTree, readings: dict[str, Reading]) -> None:
-    keys = (path.rpartition("/") for path in trees.by_path(selection, trees.is_gap))
-    old = {path: key for path, _, key in keys if key.startswith("batch=")}
-    new = {path: reading.signature for path, reading in readings.items()}
-    leaf_checks.state_matches(
-        *(
-            {
-                path: f"the layout {layouts.from_signature(key)}"
-                for path, key in keys.items()
-            }
-            for keys in (old, new)
-        ),
-        absent="no constraint",
-    )

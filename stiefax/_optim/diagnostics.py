@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from stiefax._base import leaf_checks, trees
+from stiefax._base import leaf_checks, linalg, trees
 from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise, masks
 from stiefax._leaves.layouts import Reading
@@ -62,7 +62,8 @@ def _errors(params: PyTree, readings: dict[str, Reading]) -> dict[str, Array]:
     for path in readings:
         leaf_checks.has_values(path, leaves[path])
     matrices = {
-        path: reading.to_matrices(leaves[path]) for path, reading in readings.items()
+        path: reading.rescale(reading.to_matrices(linalg.widen(leaves[path])), -1)
+        for path, reading in readings.items()
     }
     return leafwise.largest_errors(leafwise.matrices(matrices))
 
@@ -102,8 +103,8 @@ def step_info(opt_state: optax.OptState) -> dict[str, StepInfo]:
     if not states:
         raise ValueError(
             "This state holds no cayley_retraction. Pass the state of cayley_sgd, "
-            "cayley_adam, on_manifold or a chain around one; restore a checkpoint into "
-            "the structure from tx.init."
+            "cayley_adam, cayley_muon, on_manifold or a chain around one; restore a "
+            "checkpoint into the structure from tx.init."
         )
     info: dict[str, StepInfo] = {}
     for _, state in states:

@@ -6,21 +6,20 @@ pass does the work of all.
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from stiefax._base import checks, leaf_checks, linalg, trees
+from stiefax._base import checks, leaf_checks
 from stiefax._base.linalg import Precision
 from stiefax._base.trees import PyTree
-from stiefax._leaves import leafwise
 from stiefax._optim import stages
 from stiefax._optim.blocks import (
     cayley_retraction,
     project_to_skew,
     scale_by_tangent_adam,
+    scale_by_tangent_muon,
     tangent_momentum,
 )
 from stiefax._optim.states import ScaleByTangentAdamState, TangentMomentumState
@@ -154,57 +153,56 @@ def cayley_adam(
     return optax.GradientTransformationExtraArgs(chain.init, update)
 
 
-def on_manifold(
-    optimizer: optax.GradientTransformation,
+def cayley_muon(
+    learning_rate: optax.ScalarOrSchedule,
+    momentum: ArrayLike = 0.95,
+    nesterov: bool = True,
     *,
-    metric: Metric = "euclidean",
+    steps: int = 8,
     max_step: ArrayLike = 1.0,
-    iterations: int | None = None,
     precision: Precision = "highest",
 ) -> optax.GradientTransformationExtraArgs:
-    """Runs any Optax optimiser between the projection and the retraction.
+    """Muon on the manifold: steepest descent in the spectral norm, with momentum.
+
+    The learning rate is the spectral norm of each matrix's step: start near 0.03.
+    The cap measures up to p^¼ times that, for p columns.
 
     Args:
-      optimizer: gets tangent gradients, and proposes steps. It sees half-precision
-        leaves as float32, so its state is float32 too.
-      metric: as in `project_to_skew`.
+      learning_rate: a number or a schedule.
+      momentum: as in `scale_by_tangent_muon`.
+      nesterov: likewise.
+      steps: likewise.
       max_step: as in `cayley_retraction`; at most 1.
-      iterations: as in `cayley_retraction`.
       precision: as in `cayley_retraction`.
 
     Examples:
-      >>> import jax.numpy as jnp, optax, stiefax
-      >>> tx, point = stiefax.on_manifold(optax.lion(0.01)), jnp.eye(4, 2)
-      >>> updates, _ = tx.update(jnp.ones((4, 2)), tx.init(point), point)
-      >>> print(stiefax.orthogonality_error(optax.apply_updates(point, updates)) < 1e-6)
-      True
+      >>> import jax.numpy as jnp, stiefax
+      >>> tx, point = stiefax.cayley_muon(0.01), jnp.eye(4, 2)
+      >>> updates, _ = tx.update(jnp.arange(8.0).reshape(4, 2), tx.init(point), point)
+      >>> print(jnp.linalg.svdvals(updates).round(3))
+      [0.01 0.01]
     """
-    checks.transformation("optimizer", optimizer)
-    inner = optax.with_extra_args_support(optimizer)
-    first = project_to_skew(metric, precision=precision)
-    retraction = Retraction(max_step, iterations, precision=precision)
-    final = cayley_retraction(**retraction._asdict())
-
-    def init(params: PyTree) -> tuple[optax.OptState, ...]:
-        return first.init(params), inner.init(_widened(params)), final.init(params)
+    checks.learning_rate(learning_rate)
+    scaling = optax.scale_by_learning_rate(learning_rate)
+    retraction = Retraction(max_step, precision=precision)
+    chain = optax.chain(
+        scale_by_tangent_muon(momentum, nesterov, steps=steps, precision=precision),
+        scaling,
+        cayley_retraction(**retraction._asdict()),
+    )
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, Any]:
-        projection, proposer, last = leaf_checks.chain_entries(state, 3)
-        tangents, starts = stages.project(metric, retraction, updates, last, params)
-        steps, proposer = inner.update(
-            tangents, proposer, _widened(params), **extra_args
+        kept, schedule, last = leaf_checks.chain_entries(state, 3)
+        rate, schedule = _signed_rate(scaling, schedule)
+        rule = rules.Muon(momentum, nesterov, steps, precision)
+        updates, moments, last = stages.fused(
+            rule, rate, retraction, updates, kept, last, params
         )
-        changes, last = stages.retract(retraction, steps, last, params, starts)
-        changes = leafwise.as_updates(trees.by_path(changes), updates, params)
-        return changes, (projection, proposer, last)
+        return updates, (TangentMomentumState(*moments), schedule, last)
 
-    return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _widened(tree: PyTree) -> PyTree:
-    return jax.tree.map(linalg.widen, tree)
+    return optax.GradientTransformationExtraArgs(chain.init, update)
 
 
 def _signed_rate(

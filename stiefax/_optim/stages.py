@@ -96,6 +96,14 @@ def _fused(
     return change, moments, state
 
 
+def starts(
+    retraction: Retraction, state: CayleyRetractionState, params: PyTree
+) -> dict[str, Start]:
+    points = leafwise.matrices(params)
+    by_path = _state_by_path(state, points)
+    return leafwise.map_matrices(_start, points, by_path, retraction=retraction)
+
+
 def project(
     metric: Metric,
     retraction: Retraction,

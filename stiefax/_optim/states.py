@@ -14,7 +14,7 @@ from stiefax._leaves.leafwise import Leaves
 
 
 class TangentMomentumState(NamedTuple):
-    """The state of `tangent_momentum`."""
+    """The state of `tangent_momentum` and of `scale_by_tangent_muon`."""
 
     momentum: PyTree
 

@@ -12,10 +12,7 @@ from jax import Array
 
 from stiefax._base import linalg
 from stiefax._base.linalg import norm_at_any_scale
-from stiefax._step.tangent import Tangent
-
-# π(Z) is known to this many roundings of the normal part that was taken from it.
-_NORMAL_ULPS = 16
+from stiefax._step.tangent import NORMAL_ULPS, Tangent
 
 
 class Trial(NamedTuple):
@@ -34,7 +31,7 @@ def trial(tangent: Tangent, rate: Array, cap: Array) -> Trial:
     length = norm_at_any_scale(tangent.vector)
     is_square = tangent.outside is None
     normal = jnp.zeros_like(length) if is_square else norm_at_any_scale(tangent.normal)
-    noise = _NORMAL_ULPS * linalg.epsilon(length) * normal
+    noise = NORMAL_ULPS * linalg.epsilon(length) * normal
     least = jnp.maximum(length / tangent.turn.shape[-1] ** 0.25, noise)
     greatest = jnp.maximum(length, noise)
 

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from stiefax._base import linalg
 from stiefax._base.linalg import Precision, matmul, scale
+from stiefax._step import muon
 from stiefax._step.tangent import Metric, Tangent, split
 
 Moments = tuple[Array, ...]
@@ -63,6 +64,21 @@ class Momentum(NamedTuple):
         tangent = accumulate(*moments)
         ahead = accumulate(tangent.vector) if self.nesterov else tangent
         return Proposal(ahead, 1.0, (tangent.vector,))
+
+
+class Muon(NamedTuple):
+    """The steepest direction in the spectral norm, for the tangent momentum."""
+
+    decay: ArrayLike
+    nesterov: bool
+    steps: int
+    precision: Precision
+
+    def __call__(self, point: Array, gradient: Array, moments: Moments) -> Proposal:
+        accumulate = Momentum(self.decay, self.nesterov, self.precision)
+        tangent, _, moments = accumulate(point, gradient, moments)
+        steepest = muon.steepest(point, tangent, self.steps, self.precision)
+        return Proposal(steepest, 1.0, moments)
 
 
 class Adam(NamedTuple):

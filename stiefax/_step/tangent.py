@@ -9,6 +9,9 @@ from stiefax._base.linalg import Precision, inner, matmul
 
 Metric = Literal["euclidean", "canonical"]
 
+# π(Z) is known to this many roundings of the normal part that was taken from it.
+NORMAL_ULPS = 16
+
 
 class Tangent(NamedTuple):
     """π(Z) = XA + B. Under `jit`, a piece that is not used is not computed."""

@@ -235,3 +235,32 @@ def test_trainers_can_shard_the_state_by_the_parameters_specs(stiefel):
     found = {(x.shape, x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(state)}
     assert found >= {((), ()), ((8, 2), (2, 2)), ((2, 8), (2, 2)), ((4,), (1,))}
     assert ((8, 2), (8, 2)) not in found
+
+
+@both_meshes
+@pytest.mark.parametrize("name", ["muon", "pipeline"])
+def test_scaled_leaves_with_muon_and_with_a_pipeline(name, axis_type):
+    mask = {"[wh]*": stiefax.Layout(scale=0.3)}
+    tx = stiefax.constrain(stiefax.cayley_muon(0.1), optax.sgd(0.1), mask)
+    if name == "pipeline":
+        pipeline = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1, 0.9))
+        tx = stiefax.on_manifold(pipeline, mask=mask)
+
+    def tree(seed):
+        half = oracle.normal((64, 4), "bfloat16", seed)
+        return {
+            "w": oracle.normal((8, 16, 4), seed=seed),
+            "half": half,
+            "bias": np.ones(8, "float32"),
+        }
+
+    params, gradients = stiefax.orthonormalize(tree(0), mask), tree(1)
+    expected, _ = three_steps(jax.jit(stepper(tx)), params, tx.init(params), gradients)
+    sharding = NamedSharding(mesh_of(axis_type), P("x"))
+    params, gradients = jax.device_put((params, gradients), sharding)
+    state = tx.init(params)
+    compiled = jax.jit(stepper(tx)).lower(params, state, gradients).compile()
+    found, _ = three_steps(compiled, params, state, gradients)
+    assert "all-gather" not in compiled.as_text()
+    assert_close(found.pop("half"), expected.pop("half"), 2**-9)
+    assert_close(found, expected, 1e-5)

@@ -27,11 +27,16 @@ FACTORIES = {
     "project_to_skew": block(stiefax.project_to_skew("canonical")),
     "tangent_momentum": block(stiefax.tangent_momentum(0.9, nesterov=True)),
     "scale_by_tangent_adam": block(stiefax.scale_by_tangent_adam()),
+    "scale_by_tangent_muon": block(stiefax.scale_by_tangent_muon()),
     "cayley_retraction": retraction(),
     "solve": retraction(method="solve"),
     "iterations": retraction(iterations=7),
     "cayley_sgd": lambda learning_rate: stiefax.cayley_sgd(learning_rate, 0.9),
     "cayley_adam": lambda learning_rate: stiefax.cayley_adam(learning_rate),
+    "cayley_muon": lambda learning_rate: stiefax.cayley_muon(learning_rate),
+    "on_manifold_masked": lambda learning_rate: stiefax.on_manifold(
+        optax.sgd(learning_rate, 0.9), mask={"wide": "stack"}
+    ),
     "on_manifold": lambda learning_rate: stiefax.on_manifold(
         optax.adamw(learning_rate, eps_root=1e-6)
     ),
@@ -229,8 +234,9 @@ def test_gradients_of_another_shape_are_refused(create, gradients):
     [
         (stiefax.cayley_sgd, {"momentum": 0.5, "iterations": 3}),
         (stiefax.cayley_adam, {}),
+        (stiefax.cayley_muon, {"momentum": 0.5}),
     ],
-    ids=["sgd", "adam"],
+    ids=["sgd", "adam", "muon"],
 )
 def test_every_number_can_be_injected(factory, options, dtype):
     point, gradient = (
@@ -238,7 +244,8 @@ def test_every_number_can_be_injected(factory, options, dtype):
         jnp.arange(12).reshape(6, 2).astype(dtype),
     )
     hyperparam_dtype = jnp.float32 if dtype == "bfloat16" else None
-    tx = optax.inject_hyperparams(factory, hyperparam_dtype=hyperparam_dtype)(
+    static = ["steps"] * (factory is stiefax.cayley_muon)
+    tx = optax.inject_hyperparams(factory, static, hyperparam_dtype=hyperparam_dtype)(
         0.1, max_step=0.5, **options
     )
     found, _ = jax.jit(stepper(tx))(point, tx.init(point), gradient)

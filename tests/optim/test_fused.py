@@ -31,7 +31,15 @@ def adam(rate, b1=0.9, b2=0.999, eps=1e-8, **retraction):
     )
 
 
-FUSED = {sgd: stiefax.cayley_sgd, adam: stiefax.cayley_adam}
+def muon(rate, max_step=1.0, **options):
+    return optax.chain(
+        stiefax.scale_by_tangent_muon(**options),
+        optax.scale_by_learning_rate(rate),
+        stiefax.cayley_retraction(max_step=max_step),
+    )
+
+
+FUSED = {sgd: stiefax.cayley_sgd, adam: stiefax.cayley_adam, muon: stiefax.cayley_muon}
 SQUARE, TALL, WIDE, TINY = (20, 20), (40, 6), (2, 3, 9), (40, 3, 3)
 
 
@@ -57,6 +65,8 @@ def rate(count):
         (adam, {}, TALL, "float16"),
         (adam, {"b1": 0.5, "b2": 0.9, "eps": 0.1, "max_step": 0.3}, WIDE, "complex128"),
         (adam, {"iterations": 3}, SQUARE, "float64"),
+        (muon, {}, TALL, "float32"),
+        (muon, {"nesterov": False, "steps": 3, "max_step": 0.5}, SQUARE, "complex128"),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )

@@ -222,6 +222,9 @@ def test_a_cap_that_hides_the_learning_rate_shows(rate):
         (lambda: stiefax.cayley_retraction(iterations=1.5), "whole number"),
         (lambda: stiefax.cayley_retraction(method="qr"), "'iterative' or 'solve'"),
         (lambda: stiefax.cayley_retraction(method="solve", iterations=2), "Drop one"),
+        (lambda: stiefax.cayley_muon(0.1, 1.0), "momentum=1.0"),
+        (lambda: stiefax.cayley_muon(0.1, steps=0), "steps=0"),
+        (lambda: stiefax.cayley_muon(0.1, steps=jnp.int32(8)), "static_args"),
         (lambda: stiefax.on_manifold(optax.adam), "Optax transformation"),
     ],
 )

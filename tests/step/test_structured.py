@@ -20,6 +20,7 @@ OPTIMIZERS = {
     "sgd": stiefax.cayley_sgd,
     "momentum": lambda rate: stiefax.cayley_sgd(rate, 0.9),
     "adam": stiefax.cayley_adam,
+    "muon": stiefax.cayley_muon,
     "unprojected": lambda rate: optax.chain(
         optax.sgd(rate), stiefax.cayley_retraction()
     ),
@@ -90,6 +91,8 @@ def test_runs_whose_gram_matrices_have_equal_terms(name, rate, start, kind, step
         ("momentum", (64, 64), "float32"),
         ("adam", (16, 512), "float32"),
         ("sgd", (256, 8), "complex64"),
+        ("muon", (256, 16), "float32"),
+        ("muon", (16, 16), "float32"),
         ("unprojected", (512, 16), "float32"),
         ("unprojected", (32, 32), "float32"),
     ],

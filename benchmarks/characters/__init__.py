@@ -1,0 +1,1 @@
+"""A character-level transformer, and the ways to train it."""

@@ -1,0 +1,152 @@
+"""One run. Methods differ only in how they start and train the hidden matrices."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+import stiefax
+from benchmarks.characters.model import CONTEXT, LAYERS, Text, Transformer
+from benchmarks.common.contenders import stepper
+from benchmarks.common.errors import spectral_error
+
+BATCH, OTHER_RATE = 32, 0.02
+MATRICES = {
+    "all": ("query", "key", "value", "out", "up", "down"),
+    "attention": ("query", "key", "value", "out"),
+    "query, key": ("query", "key"),
+    "value, out": ("value", "out"),
+    "mlp": ("up", "down"),
+}
+
+
+class Method(NamedTuple):
+    """`optimizer` trains `matrices`, and Optax's Muon the other hidden ones."""
+
+    optimizer: str
+    scale: float | str = 1.0
+    matrices: str = "all"
+    # The share of the run after which Optax's Muon takes over.
+    release: float = 1.0
+    momentum: float = 0.9
+    weight_decay: float = 0.0
+    gains: bool = False
+
+    @property
+    def constrained(self) -> bool:
+        return self.optimizer.startswith("cayley")
+
+    @property
+    def mask(self) -> dict[str, stiefax.Layout]:
+        layout = stiefax.Layout(scale=self.scale)  # type: ignore[arg-type]
+        return {f"layer_*_{name}/kernel": layout for name in MATRICES[self.matrices]}
+
+
+def optimizer(
+    method: Method, rate: Any, steps: int, first_step: Any = 0
+) -> optax.GradientTransformation:
+    """Every rate rises for a twentieth of the run, and falls in a line to zero."""
+
+    def schedule(peak: Any) -> Callable[[Any], Any]:
+        def at(count: Any) -> Any:
+            done = (first_step + count + 1) / steps
+            return peak * jnp.minimum(20 * done, (1 - done) / 0.95)
+
+        return at
+
+    decay = method.weight_decay
+    free = optax.contrib.muon(schedule(rate), beta=method.momentum, weight_decay=decay)
+    if method.optimizer == "adamw":
+        free = optax.adamw(schedule(rate), method.momentum, 0.99, weight_decay=decay)
+    rest = optax.partition(
+        {True: free, False: optax.adam(schedule(OTHER_RATE), b2=0.99)},
+        functools.partial(jax.tree.map_with_path, _is_hidden),
+    )
+    if not method.constrained:
+        return rest
+    factory = getattr(stiefax, method.optimizer)
+    return stiefax.constrain(
+        factory(schedule(rate), method.momentum), rest, method.mask
+    )
+
+
+def _is_hidden(path: Any, _: Array) -> bool:
+    return path[0].key.startswith("layer_") and path[-1].key == "kernel"
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _loss(model: Transformer, params: Any, windows: Array) -> Array:
+    logits = model.apply({"params": params}, windows[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(
+        logits, windows[:, 1:]
+    ).mean()
+
+
+_gradients = jax.jit(jax.grad(_loss, 1), static_argnums=0)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _update(
+    method: Method, steps: int, rate: float, first_step: int, *arguments: Any
+) -> tuple[Any, Any]:
+    return stepper(optimizer(method, rate, steps, first_step))(*arguments)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _initial(model: Transformer, seed: int) -> Any:
+    return model.init(jax.random.key(seed), jnp.zeros((1, CONTEXT), int))["params"]
+
+
+class Run:
+    """A model in training. `step` takes one step, and waits for it."""
+
+    def __init__(
+        self, text: Text, method: Method, width: int, rate: float, steps: int, seed: int
+    ) -> None:
+        self._text, self._method, self._rate, self._steps = text, method, rate, steps
+        self._model = Transformer(width, method.gains)
+        self._random, self._taken = np.random.default_rng(seed), 0
+        self.params = stiefax.orthonormalize(_initial(self._model, seed), method.mask)
+        self._begin(method._replace(release=1.0))
+
+    def _begin(self, method: Method) -> None:
+        self._phase = method, self._steps, self._rate, self._taken
+        self._state = optimizer(method, self._rate, self._steps).init(self.params)
+
+    def step(self) -> None:
+        method = self._method
+        if method.release < 1 and self._taken == round(method.release * self._steps):
+            self._begin(Method("muon", momentum=method.momentum))
+        starts = self._random.integers(len(self._text.training) - CONTEXT, size=BATCH)
+        windows = self._text.training[starts[:, None] + np.arange(CONTEXT + 1)]
+        gradients = _gradients(self._model, self.params, windows)
+        self.params, self._state = jax.block_until_ready(
+            _update(*self._phase, self.params, self._state, gradients)
+        )
+        self._taken += 1
+
+    def loss(self, windows: np.ndarray) -> float:
+        batches = windows.reshape(-1, BATCH, CONTEXT + 1)
+        return float(
+            np.mean([_loss(self._model, self.params, each) for each in batches])
+        )
+
+    def error(self) -> float:
+        """How far the chosen matrices are from their scale times orthonormal ones."""
+        kernels = (
+            np.asarray(self.params[f"layer_{layer}_{name}"]["kernel"], float)
+            for layer in range(LAYERS)
+            for name in MATRICES[self._method.matrices]
+        )
+        scale = self._method.scale
+        return spectral_error(
+            [
+                x / ((x.shape[1] / x.shape[0]) ** 0.5 if scale == "rms" else scale)
+                for x in kernels
+            ]
+        )
