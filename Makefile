@@ -9,6 +9,8 @@ EXTRA_step := peers
 EXTRA_convergence := peers
 EXTRA_moore_minigrid := minigrid
 EXTRA_rotations := llm
+EXTRA_solver := solver
+EXTRA_transformer := llm
 EXTRA_unitary_rnn := rnn
 
 # JAX's plugin for the accelerator that this machine shows, if any.

@@ -24,18 +24,23 @@ from stiefax._optim.states import (
     ScaleByTangentAdamState,
     TangentMomentumState,
 )
+from stiefax._solver.lbfgs import CayleyLBFGSState, cayley_lbfgs
+from stiefax._solver.minimize import Solution, minimize
 from stiefax._step.orthogonalize import gram_schmidt
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CayleyLBFGSState",
     "CayleyRetractionState",
     "ConstrainState",
     "Layout",
     "ScaleByTangentAdamState",
+    "Solution",
     "StepInfo",
     "TangentMomentumState",
     "cayley_adam",
+    "cayley_lbfgs",
     "cayley_muon",
     "cayley_retraction",
     "cayley_sgd",
@@ -44,6 +49,7 @@ __all__ = [
     "geometry",
     "gram_schmidt",
     "initializers",
+    "minimize",
     "on_manifold",
     "orthogonality_error",
     "orthonormalize",

@@ -47,22 +47,23 @@ def learning_rate(value: Any) -> None:
         number("learning_rate", value, lambda rate: 0 <= rate < np.inf, rule)
 
 
-def iterations(value: Any) -> None:
+def iterations(value: Any, name: str = "iterations") -> None:
     def is_count(count: Any) -> bool:
         return isinstance(count, numbers.Integral) and int(count) >= 0
 
-    number("iterations", value, is_count, "a whole number of at least 0")
+    number(name, value, is_count, "a whole number of at least 0")
 
 
-def steps(value: Any) -> None:
+def count(name: str, value: Any) -> None:
+    """For a number that sets a shape, and so cannot be traced."""
     if (
         not isinstance(value, numbers.Integral)
         or isinstance(value, bool)
         or int(value) < 1
     ):
         raise ValueError(
-            f"steps={value!r} is not allowed. Give a whole number of at least 1; under "
-            "optax.inject_hyperparams, name it in static_args."
+            f"{name}={value!r} is not allowed. Give a whole number of at least 1; "
+            "under optax.inject_hyperparams, name it in static_args."
         )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from stiefax._base import linalg, trees
@@ -40,6 +41,28 @@ def dense_size(path: str, leaf: Any) -> None:
             "which never forms it: stiefax.cayley_sgd, stiefax.cayley_adam or "
             "stiefax.geometry.retract."
         )
+
+
+def solver_leaf(path: str, leaf: Any) -> None:
+    dtype = jnp.result_type(leaf)
+    if not jnp.issubdtype(dtype, jnp.inexact) or dtype.itemsize < 4:
+        raise ValueError(
+            f"{trees.describe(path, leaf)} and dtype {dtype}, but a line search needs "
+            "floats of at least 32 bits. Cast the leaf, or, if it is no unknown, let "
+            "the loss close over it."
+        )
+
+
+def loss_value(value: Any) -> None:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | float):
+        problem = f"a {type(value).__name__}. Return the number alone"
+    elif jnp.ndim(value) != 0:
+        problem = f"shape {jnp.shape(value)}. Reduce it, as with jnp.sum"
+    elif not jnp.issubdtype(jnp.result_type(value), jnp.floating):
+        problem = f"dtype {jnp.result_type(value)}. Return a float, such as its .real"
+    else:
+        return
+    raise ValueError(f"The loss must return a real scalar, but it returned {problem}.")
 
 
 def params_given(params: optax.Params | None) -> None:

@@ -159,7 +159,7 @@ def scale_by_tangent_muon(
       [[0.  0.6 0.8]]
     """
     checks.decay("momentum", momentum)
-    checks.steps(steps)
+    checks.count("steps", steps)
     accumulate = tangent_momentum(momentum, nesterov, precision=precision)
 
     def update(

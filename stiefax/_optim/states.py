@@ -45,7 +45,7 @@ def adam_state(params: PyTree) -> ScaleByTangentAdamState:
 
 
 def retraction_state(params: PyTree, repair: bool) -> CayleyRetractionState:
-    _warn_if_off_manifold(leafwise.matrices(params), repair)
+    warn_if_off_manifold(leafwise.matrices(params), repair)
     return CayleyRetractionState(
         size=leafwise.zeros_per_matrix(params),
         drift=leafwise.zeros_per_matrix(params),
@@ -59,7 +59,7 @@ def _rough_error(point: Array) -> Array:
     return linalg.norm(linalg.inner(point, point) - linalg.identity_like(point))
 
 
-def _warn_if_off_manifold(points: Leaves, repair: bool) -> None:
+def warn_if_off_manifold(points: Leaves, repair: bool) -> None:
     for path, point in points.items():
         if isinstance(point, jax.core.Tracer | jax.ShapeDtypeStruct):
             continue

@@ -22,6 +22,7 @@ from tests.helpers import assert_close, python
         ("step", ["--cases", "12x4+2*3x3", "--seconds", "0.01"], "temporaries"),
         ("convergence", [], "Procrustes"),
         ("iterations", [], "with repair"),
+        ("solver", [], "trust regions"),
         ("moore_ablation", [], "against plain"),
         ("moore_minigrid", [], "effective_rank_before"),
     ],

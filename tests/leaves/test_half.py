@@ -112,7 +112,9 @@ def test_a_nearby_overwrite_after_a_long_step_stays(shape, half):
     tx, start = stiefax.cayley_sgd(1.0), oracle.point(shape).astype(half)
     step = jax.jit(stepper(tx))
     moved, state = step(start, tx.init(start), oracle.normal(shape, half))
-    nearby = oracle.polar(oracle.wide(moved) + 0.1 * oracle.normal(shape, seed=7) / moved.size**0.5)
+    nearby = oracle.polar(
+        oracle.wide(moved) + 0.1 * oracle.normal(shape, seed=7) / moved.size**0.5
+    )
     found, _ = step(nearby.astype(half), state, 0 * moved)
     assert np.linalg.norm(oracle.wide(found) - nearby) < 0.2 * np.linalg.norm(
         oracle.wide(moved) - nearby

@@ -11,6 +11,7 @@ LAYERS = [
     {"_step"},
     {"_leaves"},
     {"_layers", "_optim"},
+    {"_solver"},
     {"_pickles", "experts", "geometry", "initializers", "reference"},
     {"__init__"},
     {"demo", "linen", "nnx", "plot"},

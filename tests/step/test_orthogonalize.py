@@ -120,9 +120,7 @@ def test_second_derivatives_at_equal_singular_values(
     for point in (oracle.point(shape, dtype), oracle.normal(shape, dtype)):
         values = [along(expected, point, t) for t in 1e-3 * np.arange(-2, 3)]
         five_point = np.dot([-1, 16, -30, 16, -1], values) / 12e-6
-        assert_close(
-            second(function, point, 0.0), five_point, 1e-6
-        )
+        assert_close(second(function, point, 0.0), five_point, 1e-6)
 
 
 @both

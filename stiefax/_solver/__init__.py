@@ -1,0 +1,1 @@
+"""Solves deterministic problems, by L-BFGS along the Cayley curve."""
