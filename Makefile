@@ -8,7 +8,8 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --m
 EXTRA_step := peers
 EXTRA_convergence := peers
 EXTRA_moore_minigrid := minigrid
-EXTRA_rotations := llm
+EXTRA_rotations := rotations
+EXTRA_transformer := text
 EXTRA_solver := solver
 EXTRA_transformer := llm
 EXTRA_unitary_rnn := rnn

@@ -3,6 +3,10 @@
 The residual stream's rotation and each layer's value rotation start at random, and
 learn on State of the Union addresses of even years. Odd years are held out. The
 optimiser and its rate are chosen by short runs, scored on further text of even years.
+Unlike a stock Llama, this model has a fixed rotation at run time before each down
+projection, without which 4-bit activations are unusable.
+
+With --command it checks `python -m stiefax.rotate` instead, through transformers.
 """
 
 import argparse
@@ -15,20 +19,33 @@ import jax
 import numpy as np
 import optax
 import safetensors.numpy
+from jax.nn.initializers import Initializer
 from matplotlib.figure import Figure
-from tqdm import tqdm
 
 import stiefax
-from benchmarks.common import data, report, tuning
+from benchmarks import rotated_checkpoint
+from benchmarks.common import report, tuning
 from benchmarks.common.errors import spectral_error
 from benchmarks.common.runs import Runs
-from benchmarks.llama import checkpoint, model, text
-from benchmarks.llama.model import Bits, Model, Rotations
+from stiefax.rotate import _config, _model, _tensors, _text, _weights
+from stiefax.rotate._quantizer import Bits
+from stiefax.rotate._weights import Model, Rotations
 
-SETTINGS = {"activations": Bits(4), "activations and weights": Bits(4, 4)}
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SETTINGS = {
+    "activations": Bits(activations=4, values=4),
+    "activations and weights": Bits(weights=4, activations=4, values=4),
+}
 GUESSES = {"Cayley SGD": 0.1, "Cayley Adam": 0.3}
 HAAR = stiefax.initializers.orthogonal("stack")
-_EVALUATION_BATCH = 8
+_VALIDATION_WINDOWS = 8
+
+
+def rotations_from(init: Initializer, model: Model, seed: int = 0) -> Rotations:
+    """With the run-time rotation: Hadamard's, in the largest blocks that fit."""
+    inner = model.layers.down.shape[-1]
+    down = stiefax.initializers.hadamard()(jax.random.key(0), (inner & -inner,) * 2)
+    return _weights.drawn(init, model, seed)._replace(down=down)
 
 
 def optimizer(name: str, rate: Any, steps: Any) -> optax.GradientTransformation:
@@ -72,7 +89,7 @@ def step(
     bits: Bits,
 ) -> tuple[Rotations, optax.OptState, jax.Array]:
     def loss(params: dict[str, Any]) -> jax.Array:
-        return model.loss(frozen, rotations._replace(**params), windows, bits, False)
+        return _model.loss(frozen, rotations._replace(**params), windows, bits)
 
     params = _learned(rotations)
     value, gradients = jax.value_and_grad(loss)(params)
@@ -88,15 +105,15 @@ class Study:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         source, length = arguments.model, arguments.length
-        self.frozen = checkpoint.load_model(source, 2 if arguments.quick else None)
-        encode = checkpoint.load_tokenizer(source)
-        even, odd = (text.windows(part, encode, length) for part in data.speeches())
-        if len(even) <= _EVALUATION_BATCH or len(odd) < arguments.windows:
+        frozen = _weights.folded(_tensors.read(source, _config.read(source))[0])
+        self.frozen = _weights.first_layers(frozen, 2) if arguments.quick else frozen
+        even, odd = _text.split(None, _text.tokenizer(source), length)
+        if len(even) <= _VALIDATION_WINDOWS or len(odd) < arguments.windows:
             raise SystemExit(
                 f"The speeches give only {len(even)} training and {len(odd)} held-out "
                 f"windows of {length} tokens. Lower --length or --windows."
             )
-        self.validation, self.training = np.split(even, [_EVALUATION_BATCH])
+        self.validation, self.training = np.split(even, [_VALIDATION_WINDOWS])
         self.held_out = odd[: arguments.windows]
         self._batch_size = arguments.batch_size
         self._runs = Runs.of("rotations", arguments.quick)
@@ -104,7 +121,7 @@ class Study:
 
     def learn(self, plan: Plan) -> Progress:
         def start() -> Progress:
-            rotations = model.rotations_from(HAAR, self.frozen)
+            rotations = rotations_from(HAAR, self.frozen)
             tx = optimizer(plan.optimizer, plan.rate, plan.steps)
             return rotations, tx.init(_learned(rotations)), []
 
@@ -127,17 +144,10 @@ class Study:
     def perplexity(
         self, label: Any, rotations: Rotations, bits: Bits, windows: np.ndarray
     ) -> float:
-        """With the rotations folded into the weights. `label` must identify them."""
-
-        def compute() -> float:
-            cuts = range(_EVALUATION_BATCH, len(windows), _EVALUATION_BATCH)
-            batches = np.split(windows, cuts)
-            losses = [
-                float(model.loss(self.frozen, rotations, batch, bits))
-                for batch in tqdm(batches, desc="perplexity", leave=False)
-            ]
-            return float(np.exp(np.average(losses, weights=list(map(len, batches)))))
-
+        """`label` must identify the rotations."""
+        compute = functools.partial(
+            _model.perplexity, self.frozen, rotations, windows, bits
+        )
         return self._runs.once((self._key, label, bits, windows.tobytes()), compute)
 
     def tune(self, name: str, steps: int, reach: int) -> dict[float, float]:
@@ -157,13 +167,12 @@ class Study:
 
 def _baselines(study: Study, seeds: int) -> dict[str, list[dict[str, float]]]:
     kinds = {
-        "none": (None, 1),
         "random": (HAAR, seeds),
         "Hadamard": (stiefax.initializers.hadamard("stack"), seeds),
     }
-    return {
+    return {"none": [study.score("none", Rotations())]} | {
         kind: [
-            study.score((kind, seed), model.rotations_from(init, study.frozen, seed))
+            study.score((kind, seed), rotations_from(init, study.frozen, seed))
             for seed in range(count)
         ]
         for kind, (init, count) in kinds.items()
@@ -181,7 +190,8 @@ def save(rotations: Rotations, path: Path) -> float:
 
 def _print(results: dict[str, Any]) -> None:
     full, scores = results["full_precision"], results["perplexity"]
-    print(f"Held-out perplexity at 4 bits; at full precision it is {full:.2f}\n")
+    print(f"Held-out perplexity at full precision: {full:.2f}")
+    print("At 4 bits, where all but 'none' have the run-time rotation too:\n")
 
     def cells(kind: str, setting: str) -> list[Any]:
         found, random = (
@@ -227,8 +237,9 @@ def _draw(results: dict[str, Any]) -> Figure:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = report.parser(__doc__)
+    parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
     parser.add_argument(
-        "--model", default=checkpoint.DEFAULT_MODEL, help="a hub name or a folder"
+        "--command", action="store_true", help="check python -m stiefax.rotate"
     )
     parser.add_argument(
         "--save",
@@ -246,6 +257,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         ("--seeds", 3, "draws of the random and the Hadamard rotations"),
     )
     arguments = parser.parse_args(argv)
+    if arguments.command:
+        return rotated_checkpoint.check(arguments)
     names, reach = list(GUESSES), 1
     if arguments.quick:
         vars(arguments).update(length=16, steps=4, tuning_steps=1, windows=8, seeds=1)
@@ -254,8 +267,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     study = Study(arguments)
     tried = {name: study.tune(name, arguments.tuning_steps, reach) for name in names}
     _, name, rate = min((v, n, r) for n in tried for r, v in tried[n].items())
-    unrotated = model.rotations_from(None, study.frozen)
-    full = study.perplexity("none", unrotated, Bits(), study.held_out)
+    full = study.perplexity("none", Rotations(), Bits(), study.held_out)
     scores, runs = {}, {}
     for setting, bits in SETTINGS.items():
         steps = arguments.steps if bits.weights is None else -(-arguments.steps // 2)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from benchmarks.common import data
+from stiefax.rotate._text import speeches
 
 CONTEXT, LAYERS, HEAD_WIDTH = 64, 2, 16
 # Printable ASCII. The speeches' few other characters become spaces.
@@ -22,11 +22,11 @@ class Text(NamedTuple):
 
 
 def text(windows: int) -> Text:
-    def encode(speeches: list[str]) -> np.ndarray:
-        codes = np.array(list(map(ord, " ".join(speeches))), np.int32) - _FIRST
+    def encode(texts: list[str]) -> np.ndarray:
+        codes = np.array(list(map(ord, " ".join(texts))), np.int32) - _FIRST
         return np.where((codes >= 0) & (codes < _SYMBOLS), codes, 0)
 
-    training, held_out = map(encode, data.speeches())
+    training, held_out = map(encode, speeches())
     cut = held_out[: len(held_out) // (CONTEXT + 1) * (CONTEXT + 1)]
     cut = np.random.default_rng(0).permutation(cut.reshape(-1, CONTEXT + 1))
     return Text(training, cut[:windows], cut[windows : 2 * windows])
@@ -41,9 +41,7 @@ class Transformer(nn.Module):
     @nn.compact
     def __call__(self, tokens: Array) -> Array:
         def dense(name: str, features: int, inputs: Array) -> Array:
-            layer = nn.Dense(
-                features, False, kernel_init=nn.initializers.orthogonal(), name=name
-            )
+            layer = nn.Dense(features, use_bias=False, name=name)
             gain = (
                 self.param(f"{name}_gain", nn.initializers.ones, features)
                 if self.gains

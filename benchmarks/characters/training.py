@@ -15,10 +15,9 @@ from benchmarks.characters.model import CONTEXT, LAYERS, Text, Transformer
 from benchmarks.common.contenders import stepper
 from benchmarks.common.errors import spectral_error
 
-BATCH, OTHER_RATE = 32, 0.02
+BATCH, OTHER_RATE = 16, 0.02
 MATRICES = {
     "all": ("query", "key", "value", "out", "up", "down"),
-    "attention": ("query", "key", "value", "out"),
     "query, key": ("query", "key"),
     "value, out": ("value", "out"),
     "mlp": ("up", "down"),
@@ -29,7 +28,9 @@ class Method(NamedTuple):
     """`optimizer` trains `matrices`, and Optax's Muon the other hidden ones."""
 
     optimizer: str
-    scale: float | str = 1.0
+    # Of queries and keys, of values and outputs, and of the MLP. A free matrix only
+    # starts at its scale.
+    scales: tuple[float, float, float] = (1, 1, 1)
     matrices: str = "all"
     # The share of the run after which Optax's Muon takes over.
     release: float = 1.0
@@ -41,10 +42,15 @@ class Method(NamedTuple):
     def constrained(self) -> bool:
         return self.optimizer.startswith("cayley")
 
+    def scale(self, kind: str) -> float:
+        return self.scales[MATRICES["all"].index(kind) // 2]
+
     @property
     def mask(self) -> dict[str, stiefax.Layout]:
-        layout = stiefax.Layout(scale=self.scale)  # type: ignore[arg-type]
-        return {f"layer_*_{name}/kernel": layout for name in MATRICES[self.matrices]}
+        return {
+            f"layer_*_{kind}/kernel": stiefax.Layout(scale=self.scale(kind))
+            for kind in MATRICES[self.matrices]
+        }
 
 
 def optimizer(
@@ -75,6 +81,12 @@ def optimizer(
     )
 
 
+def _hidden(matrices: str) -> list[tuple[str, str]]:
+    """The kind and the name of each of these layers."""
+    kinds = MATRICES[matrices]
+    return [(kind, f"layer_{i}_{kind}") for i in range(LAYERS) for kind in kinds]
+
+
 def _is_hidden(path: Any, _: Array) -> bool:
     return path[0].key.startswith("layer_") and path[-1].key == "kernel"
 
@@ -102,6 +114,11 @@ def _initial(model: Transformer, seed: int) -> Any:
     return model.init(jax.random.key(seed), jnp.zeros((1, CONTEXT), int))["params"]
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _state(method: Method, params: Any) -> Any:
+    return optimizer(method, 1.0, 1).init(params)
+
+
 class Run:
     """A model in training. `step` takes one step, and waits for it."""
 
@@ -111,17 +128,24 @@ class Run:
         self._text, self._method, self._rate, self._steps = text, method, rate, steps
         self._model = Transformer(width, method.gains)
         self._random, self._taken = np.random.default_rng(seed), 0
-        self.params = stiefax.orthonormalize(_initial(self._model, seed), method.mask)
-        self._begin(method._replace(release=1.0))
+        self.params = jax.device_get(_initial(self._model, seed))
+        for kind, name in _hidden("all"):
+            left, _, right = np.linalg.svd(self.params[name]["kernel"], False)
+            self.params[name]["kernel"] = method.scale(kind) * left @ right
+        self._begin(method)
 
     def _begin(self, method: Method) -> None:
+        # Settings that a phase does not read would only compile it again.
+        unread: dict[str, Any] = {"release": 1.0}
+        unread |= {"weight_decay": 0.0} if method.constrained else {"scales": (1, 1, 1)}
+        method = method._replace(**unread)
         self._phase = method, self._steps, self._rate, self._taken
-        self._state = optimizer(method, self._rate, self._steps).init(self.params)
+        self._state = _state(method, self.params)
 
     def step(self) -> None:
         method = self._method
         if method.release < 1 and self._taken == round(method.release * self._steps):
-            self._begin(Method("muon", momentum=method.momentum))
+            self._begin(method._replace(optimizer="muon"))
         starts = self._random.integers(len(self._text.training) - CONTEXT, size=BATCH)
         windows = self._text.training[starts[:, None] + np.arange(CONTEXT + 1)]
         gradients = _gradients(self._model, self.params, windows)
@@ -138,15 +162,7 @@ class Run:
 
     def error(self) -> float:
         """How far the chosen matrices are from their scale times orthonormal ones."""
-        kernels = (
-            np.asarray(self.params[f"layer_{layer}_{name}"]["kernel"], float)
-            for layer in range(LAYERS)
-            for name in MATRICES[self._method.matrices]
-        )
-        scale = self._method.scale
         return spectral_error(
-            [
-                x / ((x.shape[1] / x.shape[0]) ** 0.5 if scale == "rms" else scale)
-                for x in kernels
-            ]
+            np.asarray(self.params[name]["kernel"], float) / self._method.scale(kind)
+            for kind, name in _hidden(self._method.matrices)
         )

@@ -38,7 +38,9 @@ def steepest(
     dropped = linalg.norm_at_any_scale(tangent.normal)
     is_noise = length <= NORMAL_ULPS * linalg.epsilon(length) * dropped
     unit = jnp.where(is_noise, 0, 1 / jnp.where(is_noise, 1, length))
-    turn, normal = scale(unit, tangent.turn), jnp.zeros_like(tangent.normal)
+    turn = scale(unit, tangent.turn)
+    # Zero, but no constant, which XLA would take seconds to fold for a large batch.
+    normal = linalg.sym(turn)
     if tangent.outside is None:
         turn = _sign(turn, steps, precision)
         return Tangent(matmul(point, turn, precision), turn, None, normal)

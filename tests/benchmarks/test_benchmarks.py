@@ -23,6 +23,7 @@ from tests.helpers import assert_close, python
         ("convergence", [], "Procrustes"),
         ("iterations", [], "with repair"),
         ("solver", [], "trust regions"),
+        ("transformer", [], "cayley_muon, scaled"),
         ("moore_ablation", [], "against plain"),
         ("moore_minigrid", [], "effective_rank_before"),
     ],

@@ -14,7 +14,7 @@ LAYERS = [
     {"_solver"},
     {"_pickles", "experts", "geometry", "initializers", "reference"},
     {"__init__"},
-    {"demo", "linen", "nnx", "plot"},
+    {"demo", "linen", "nnx", "plot", "rotate"},
 ]
 MODULES = {
     path.relative_to(ROOT / "stiefax").with_suffix("").parts: path

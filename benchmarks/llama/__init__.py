@@ -1,1 +1,0 @@
-"""A Llama-layout language model in JAX, rotated and quantised."""
