@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     companions = _files.fetch(source, _files.COMPANIONS)
     if (bits.activations or 8) < 8:
         print(
-            f"Warning: {bits.activations}-bit activations are likely to ruin the model. "
+            f"Warning: {bits.activations}-bit activations may ruin the model. "
             "The down projection's input has outliers that only a rotation at run time "
             "can spread, and a stock Llama has none. Use 8 bits or more.",
             file=sys.stderr,

@@ -51,5 +51,6 @@ def reading(source: str, name: str) -> Iterator[Path]:
     # tokenizers raises the bare Exception.
     except Exception as error:
         raise SystemExit(
-            f"Cannot read {name} of {source} ({type(error).__name__}: {error}). {REMEDY}"
+            f"Cannot read {name} of {source} ({type(error).__name__}: {error}). "
+            + REMEDY
         ) from error

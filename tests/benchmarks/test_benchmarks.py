@@ -22,7 +22,6 @@ from tests.helpers import assert_close, python
         ("step", ["--cases", "12x4+2*3x3", "--seconds", "0.01"], "temporaries"),
         ("convergence", [], "Procrustes"),
         ("iterations", [], "with repair"),
-        ("solver", [], "trust regions"),
         ("transformer", [], "cayley_muon, scaled"),
         ("moore_ablation", [], "against plain"),
         ("moore_minigrid", [], "effective_rank_before"),
@@ -33,6 +32,11 @@ def test_a_quick_run_records_nothing(name, flags, printed, tmp_path, capsys):
     main(["--quick", "--output", str(tmp_path), *flags])
     assert printed in capsys.readouterr().out
     assert not list(tmp_path.iterdir())
+
+
+def test_the_solver_runs_beside_pymanopt():
+    # In a process of its own, since importing pymanopt turns on JAX's 64 bits.
+    assert "trust regions" in python("-m", "benchmarks.solver", "--quick")
 
 
 def test_compilation_is_timed_beside_adam():

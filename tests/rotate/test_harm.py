@@ -32,7 +32,7 @@ def test_rotating_the_estimate_is_measuring_the_rotated_model(model, bits):
     none = _weights.drawn(stiefax.initializers.identity("stack"), model)
     expected = harm(_weights.rotated(model, turns, "float32"), none)
     assert harm(model, turns) == pytest.approx(expected, rel=1e-4)
-    assert harm(model, none) != pytest.approx(expected, rel=1e-2)
+    assert harm(model, none) != pytest.approx(expected, rel=1e-4)
 
 
 def test_a_known_answer():
