@@ -168,7 +168,7 @@ def measure(
 
 def summarize(rows: list[Row]) -> list[Row]:
     """The geometric mean and the worst of the speedups, over the single leaves."""
-    ratios = collections.defaultdict(dict[str, float])
+    ratios = collections.defaultdict[Any, dict[str, float]](dict)
     for row in rows:
         for rival, ratio in row["speedups"].items():
             if len(shapes_of(row["case"])) == 1:
@@ -203,7 +203,7 @@ def _print(rows: list[Row], names: Sequence[str]) -> None:
             ),
         )
     if summary := summarize(rows):
-        report.print_table(list(summary[0]), (row.values() for row in summary))
+        report.print_table(list(summary[0]), ([*row.values()] for row in summary))
 
 
 def draw(rows: list[Row], names: Sequence[str]) -> Figure:

@@ -54,7 +54,7 @@ class Study:
         return {rate: self.scores(method, width, rate, 0)["tuning"] for rate in rates}
 
     def contest(self, contender: Contender, widths: Sequence[int]) -> dict[str, Any]:
-        method, tried = contender.method, []
+        method, tried = contender.method, list[dict[str, Any]]()
         centre = _best(self.sweep(method, widths[0], contender.rate))
         # A change stays if it helps.
         for change in ({}, *contender.changes):

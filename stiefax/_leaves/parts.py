@@ -71,7 +71,8 @@ def split_arguments(
         if callable(selected.get(name)):
             selected[name] = of_a_part(selected[name])
     rest = dict(selected)
-    if jax.tree.structure(arguments.get("grad")) == jax.tree.structure(params):
+    structure: Any = jax.tree.structure(params)
+    if structure == jax.tree.structure(arguments.get("grad")):
         selected["grad"], rest["grad"] = split(arguments["grad"], readings, GRADIENTS)
     return selected, rest
 

@@ -81,5 +81,5 @@ def _sign(generator: Array, steps: int, precision: Precision) -> Array:
         return linalg.skew(grown), None
 
     rows = np.maximum(np.arange(-steps, 0) + len(_QUINTICS), 0)
-    quintics = _QUINTICS[rows].astype(linalg.real_dtype(generator.dtype))
+    quintics = jnp.asarray(_QUINTICS[rows], linalg.real_dtype(generator.dtype))
     return jax.lax.scan(step, generator, quintics)[0]

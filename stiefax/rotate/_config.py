@@ -7,7 +7,7 @@ import numpy as np
 
 from stiefax.rotate import _files
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "vocab_size": 32000,
     "hidden_size": 4096,
     "intermediate_size": 11008,

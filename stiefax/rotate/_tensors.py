@@ -41,7 +41,7 @@ def _load(source: str) -> dict[str, np.ndarray]:
         with _files.reading(source, _INDEX) as path:
             index = json.loads(path.read_text(encoding="utf-8"))
             names = sorted(set(index["weight_map"].values()))
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for name in names:
         with _files.reading(source, name) as path:
             tensors |= safetensors.numpy.load_file(path)
@@ -66,7 +66,7 @@ def _take(
 
 def read(source: str, config: Config) -> tuple[Model, np.dtype]:
     """The model in float32, and a dtype that holds each of its stored matrices."""
-    tensors, dtypes = _load(source), set()
+    tensors, dtypes = _load(source), set[np.dtype]()
     # Tying fills in whichever is missing. Two that are stored both count.
     if config.tied and (either := tensors.keys() & {_EMBEDDING, _HEAD}):
         tensors = dict.fromkeys([_EMBEDDING, _HEAD], tensors[min(either)]) | tensors

@@ -25,9 +25,9 @@ class Layer(NamedTuple):
 class Scales(NamedTuple):
     """Those of the norms before attention, the MLP and the head."""
 
-    attention: Array
-    mlp: Array
-    head: Array
+    attention: Any
+    mlp: Any
+    head: Any
 
 
 class Model(NamedTuple):

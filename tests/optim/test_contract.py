@@ -179,13 +179,13 @@ def test_gradients_through_updates_match_finite_differences(create, x64):
         direction = jax.tree.map(
             lambda x: oracle.normal(np.shape(x), "float64", 4), inputs
         )
-        # Five points allow a spacing wide enough to drown the outcome's rounding.
+        # Five points, since Muon's polynomial bends too sharply for three.
         values = [
-            outcome(*optax.tree.add_scale(inputs, 1e-4 * shift, direction))[0]
+            outcome(*optax.tree.add_scale(inputs, 1e-6 * shift, direction))[0]
             for shift in (-2, -1, 1, 2)
         ]
         slope = optax.tree.vdot(outcome(*inputs)[1], direction)
-        expected = np.dot([1, -8, 8, -1], values) / 12e-4
+        expected = np.dot([1, -8, 8, -1], values) / 12e-6
         assert float(slope) == pytest.approx(expected, rel=1e-6)
     chex.assert_tree_all_finite(outcome(RATE, optax.tree.zeros_like(gradients), params))
 
