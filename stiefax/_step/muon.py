@@ -39,11 +39,9 @@ def steepest(
     is_noise = length <= NORMAL_ULPS * linalg.epsilon(length) * dropped
     unit = jnp.where(is_noise, 0, 1 / jnp.where(is_noise, 1, length))
     turn = scale(unit, tangent.turn)
-    # Zero, but no constant, which XLA would take seconds to fold for a large batch.
-    normal = linalg.sym(turn)
     if tangent.outside is None:
         turn = _sign(turn, steps, precision)
-        return Tangent(matmul(point, turn, precision), turn, None, normal)
+        return Tangent(matmul(point, turn, precision), turn, None, linalg.sym(turn))
 
     # Two passes resolve B's small singular values, which one Gram matrix would lose.
     outside = scale(unit, tangent.outside)
@@ -56,8 +54,11 @@ def steepest(
     generator = jnp.block([[turn, -adjoint(half)], [half, jnp.zeros_like(turn)]])
     columns = point.shape[-1]
     turn, across = jnp.split(_sign(generator, steps, precision)[..., :columns], 2, -2)
-    outside = matmul(outside, matmul(inverse, across))
-    return Tangent(matmul(point, turn, precision) + outside, turn, outside, normal)
+    # At a low rank this factor is large. It then leaves rounding along X, as a normal
+    # part of its size would, and the step must know.
+    across = matmul(inverse, across)
+    outside = matmul(outside, across)
+    return Tangent(matmul(point, turn, precision) + outside, turn, outside, across)
 
 
 def _triangle(matrix: Array) -> tuple[Array, Array]:

@@ -19,7 +19,7 @@ class Tangent(NamedTuple):
     vector: Array  # π(Z)
     turn: Array  # A = skew(XᴴZ)
     outside: Array | None  # B = Z − XXᴴZ, which square matrices lack
-    normal: Array  # sym(XᴴZ), which the projection drops
+    normal: Array  # sym(XᴴZ), which is dropped but for its rounding
 
 
 def split(
