@@ -15,9 +15,11 @@ from stiefax.rotate import _harm
 from stiefax.rotate._quantizer import Bits
 from stiefax.rotate._weights import Layer, Model, Rotations
 
-# Windows of text on which the weights' sensitivity is measured.
+# Windows of text on which the weights' sensitivity is measured. For SmolLM2-135M
+# they take a quarter of the command's time.
 _MOST_WINDOWS = 24
 # The first step's spectral norm, which means the same at any width or scale of loss.
+# On that model, rates of 0.1 and more left the estimated harm higher.
 _RATE = 0.03
 # Multiples of the golden ratio cover an interval more evenly than random draws.
 _GOLDEN = (5**0.5 - 1) / 2
