@@ -1,4 +1,4 @@
-"""The demo, from the checkout and from installed copies."""
+"""The demo from the checkout, and the commands from installed copies."""
 
 import re
 import shutil
@@ -9,6 +9,7 @@ import pytest
 
 from stiefax import demo
 from tests.helpers import ROOT, python
+from tests.rotate import llama_oracle
 
 
 def result(output):
@@ -78,3 +79,10 @@ def test_every_module_is_installed_and_it_runs(source, tmp_path):
     assert modules(site) == modules(ROOT)
     # The working directory comes first on the path, ahead of the checkout.
     assert result(python("-m", "stiefax.demo", "--steps", "5", cwd=site))[1] < 5e-6
+    if source == "wheel":
+        model = llama_oracle.write(tmp_path / "model")
+        python("-m", "stiefax.rotate", model, tmp_path / "out", "--steps=0", cwd=site)
+        assert (
+            llama_oracle.stored(tmp_path / "out").keys()
+            == llama_oracle.tensors().keys()
+        )
