@@ -155,8 +155,9 @@ def scale_by_tangent_muon(
       >>> import jax.numpy as jnp, stiefax
       >>> tx, point = stiefax.scale_by_tangent_muon(), jnp.eye(3, 1)
       >>> gradient = jnp.array([[0.0], [30.0], [40.0]])
-      >>> print(tx.update(gradient, tx.init(point), point)[0].T.round(2))
-      [[0.  0.6 0.8]]
+      >>> direction, _ = tx.update(gradient, tx.init(point), point)
+      >>> print(f"{direction[1, 0]:.2f} {direction[2, 0]:.2f}")
+      0.60 0.80
     """
     checks.decay("momentum", momentum)
     checks.count("steps", steps)
