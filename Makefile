@@ -25,7 +25,7 @@ demo: $(VENV)/.extra-demo
 
 test: $(VENV)/.extra-test
 	$(PYTEST) -m "not optimized" --quick-compile $(ARGS)
-	$(PYTEST) -m optimized $(ARGS)
+	$(PYTEST) -m optimized $(ARGS) || test $$? = 5  # ARGS may select none of these.
 
 check: $(VENV)/.extra-check
 	$(BIN)/ruff check .
