@@ -164,7 +164,7 @@ def cayley_muon(
 ) -> optax.GradientTransformationExtraArgs:
     """Muon on the manifold: steepest descent in the spectral norm, with momentum.
 
-    The learning rate is the spectral norm of each matrix's step: start near 0.03.
+    The learning rate is the spectral norm of each matrix's step: start near 0.05.
     The cap measures up to p^¼ times that, for p columns.
 
     Args:

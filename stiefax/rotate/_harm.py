@@ -18,7 +18,7 @@ from stiefax.rotate._quantizer import Bits, groups
 from stiefax.rotate._weights import Layer, Model, Rotations
 
 # This norm stands for a group's largest entry, whose gradient would reach no other.
-# On SmolLM2-135M, learning with it gave a perplexity 8% below that with the range.
+# It learns better rotations for SmolLM2-135M than the true range does.
 _POWER = 8
 # That norm of a standard normal variable, whose eighth moment is 105.
 _NORMAL_NORM = 105 ** (1 / _POWER)

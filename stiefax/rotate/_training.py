@@ -49,7 +49,7 @@ def learn(
         _sensitivity(model, start, windows[: min(steps, _MOST_WINDOWS)]),
     )
     harm = functools.partial(_layer_harm, bits=bits)
-    tx = stiefax.cayley_muon(optax.linear_schedule(_RATE, 0, steps), momentum=0.95)
+    tx = stiefax.cayley_muon(optax.linear_schedule(_RATE, 0, steps))
 
     @jax.jit
     def step(rotations: Any, state: Any, layers: Any, index: Array) -> Any:
