@@ -23,11 +23,11 @@ def rounding(dtype):
     return 1e-14 if is_double(dtype) else 1e-6
 
 
-def assert_close(actual, expected, tolerance=1e-6):
+def assert_close(actual, expected, tolerance=1e-6, relative=0):
     def compare(left, right):
         assert np.shape(left) == np.shape(right)
         left, right = (np.asarray(x).astype(np.complex128) for x in (left, right))
-        np.testing.assert_allclose(left, right, rtol=0, atol=tolerance, equal_nan=False)
+        np.testing.assert_allclose(left, right, relative, tolerance, equal_nan=False)
 
     jax.tree.map(compare, actual, expected)
 

@@ -1,5 +1,6 @@
 """What earlier releases saved restores whole, and goes on as it did there."""
 
+import functools
 import pickle
 
 import chex
@@ -12,45 +13,71 @@ import stiefax
 from tests import released
 from tests.helpers import ROOT, assert_close
 
-FOLDER = ROOT / "tests" / "released" / "format_1"
+SAVED = ROOT / "tests" / "released"
 
 
-@pytest.fixture(scope="module")
-def fresh():
-    return {name: released.start(name) for name in released.OPTIMIZERS}
+@functools.cache
+def fresh(folder):
+    return {
+        name: jax.eval_shape(functools.partial(released.start, name))
+        for name in released.FOLDERS[folder]
+    }
 
 
-def from_msgpack(fresh, name="saved"):
-    stored = (FOLDER / f"{name}.msgpack").read_bytes()
-    return flax.serialization.from_bytes(fresh, stored)
+@functools.cache
+def restore(folder, storage, name="saved"):
+    if storage == "orbax":
+        target = jax.tree.map(jax.numpy.zeros_like, fresh(folder))
+        checkpointer = orbax.checkpoint.StandardCheckpointer()
+        return checkpointer.restore(SAVED / folder / "orbax", target)
+    stored = (SAVED / folder / f"{name}.{storage}").read_bytes()
+    if storage == "pickle":
+        return pickle.loads(stored)
+    return flax.serialization.from_bytes(fresh(folder), stored)
 
 
-@pytest.fixture(scope="module", params=["msgpack", "orbax", "pickle"])
-def saved(request, fresh):
-    if request.param == "orbax":
-        return orbax.checkpoint.StandardCheckpointer().restore(FOLDER / "orbax", fresh)
-    if request.param == "pickle":
-        return pickle.loads((FOLDER / "saved.pickle").read_bytes())
-    return from_msgpack(fresh)
+@pytest.mark.parametrize("storage", ["msgpack", "orbax", "pickle"])
+@pytest.mark.parametrize("folder", released.FOLDERS)
+def test_nothing_is_lost_or_added(folder, storage):
+    saved = restore(folder, storage)
+    assert jax.tree.structure(saved) == jax.tree.structure(fresh(folder))
+    chex.assert_trees_all_equal_shapes_and_dtypes(saved, fresh(folder))
+    assert_close(saved, restore(folder, "msgpack"), 0)
 
 
-def test_nothing_is_lost_or_added(saved, fresh):
-    assert jax.tree.structure(saved) == jax.tree.structure(fresh)
-    chex.assert_trees_all_equal_shapes_and_dtypes(saved, fresh)
-    assert_close(saved, from_msgpack(fresh), 0)
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [(folder, name) for folder, names in released.FOLDERS.items() for name in names],
+)
+def test_a_run_goes_on_as_it_did(folder, name):
+    expected = restore(folder, "msgpack", "continued")[name]
+    for storage in ("msgpack", "orbax", "pickle"):
+        saved = jax.device_get(restore(folder, storage)[name])
+        found = released.advance(name, saved, released.STEPS)
+        tolerance = 2**-7 if "half" in name else 5e-6
+        # The solver's state holds reciprocals of curvatures, which are far above 1.
+        relative = tolerance * (name == "lbfgs")
+        assert_close(found, expected, tolerance, relative)
 
 
-@pytest.mark.parametrize("name", released.OPTIMIZERS)
-def test_a_run_goes_on_as_it_did(name, saved, fresh):
-    found = released.advance(name, jax.device_get(saved[name]), released.STEPS)
-    expected = from_msgpack(fresh, "continued")[name]
-    assert_close(found, expected, 2**-7 if name == "half" else 5e-6)
-
-
-def test_other_pickled_objects_load():
-    layout, info, factory, function = pickle.loads(
-        (FOLDER / "others.pickle").read_bytes()
-    )
+@pytest.mark.parametrize("folder", released.FOLDERS)
+def test_other_pickled_objects_load(folder):
+    layout, info, factory, function, *_ = restore(folder, "pickle", "others")
     assert layout == stiefax.Layout(columns=0, batch=(1,))
     assert isinstance(info, stiefax.StepInfo) and info.capped == 2
     assert (factory.func, function) == (stiefax.cayley_sgd, stiefax.gram_schmidt)
+
+
+def test_a_pickled_solution_and_the_later_functions_load():
+    solution, muon, *functions = restore("format_1_additions", "pickle", "others")[4:]
+    assert isinstance(solution, stiefax.Solution)
+    params, value, _, _, _, converged = solution
+    assert_close((params, value), (jax.numpy.eye(2, 1, -1), -1), 1e-5)
+    assert converged
+    assert [muon.func, *functions] == [
+        stiefax.cayley_muon,
+        stiefax.minimize,
+        stiefax.cayley_lbfgs,
+        stiefax.on_manifold,
+        stiefax.tangent_momentum,
+    ]

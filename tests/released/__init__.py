@@ -1,7 +1,8 @@
 """Runs that released versions saved. Every later version must continue them.
 
-`python -m tests.released FOLDER` saves them with the stiefax that is installed. The
-folder `format_1` is from commit c6236a7.
+`python -m tests.released FOLDER` saves the runs that `FOLDERS` lists under that name,
+with the stiefax that is installed. `format_1` is from commit c6236a7, and
+`format_1_additions` from 627c489.
 """
 
 import jax
@@ -13,6 +14,7 @@ from tests import oracle
 from tests.helpers import stepper
 
 MASK = {"conv": "conv", "square": True, "wide": "stack"}
+SCALED = MASK | {"conv": stiefax.Layout(scale=0.5)}
 STEPS = 3
 
 
@@ -20,7 +22,7 @@ def _constrained(stiefel):
     return stiefax.constrain(stiefel, optax.adam(0.01), MASK)
 
 
-OPTIMIZERS = {
+_FIRST = {
     "sgd": _constrained(stiefax.cayley_sgd(optax.cosine_decay_schedule(0.1, 20), 0.9)),
     "nesterov": _constrained(stiefax.cayley_sgd(0.3, 0.8, True, metric="canonical")),
     "adam": _constrained(stiefax.cayley_adam(0.2)),
@@ -33,10 +35,37 @@ OPTIMIZERS = {
     "half": _constrained(stiefax.cayley_sgd(0.01, 0.9)),
     "reference": _constrained(stiefax.reference.cayley_adam(0.1)),
 }
+_ADDED = {
+    "muon": _constrained(stiefax.cayley_muon(optax.linear_schedule(0.1, 0.05, 6))),
+    "injected_muon": _constrained(
+        optax.inject_hyperparams(
+            stiefax.cayley_muon, "steps", hyperparam_dtype=jnp.float32
+        )(0.05)
+    ),
+    "injected_muon_block": _constrained(
+        optax.chain(
+            optax.inject_hyperparams(
+                stiefax.scale_by_tangent_muon, "steps", hyperparam_dtype=jnp.float32
+            )(0.8),
+            optax.sgd(0.05),
+            stiefax.cayley_retraction(),
+        )
+    ),
+    "injected_pipeline": optax.inject_hyperparams(
+        stiefax.on_manifold, ("optimizer", "mask"), hyperparam_dtype=jnp.float32
+    )(optax.sgd(0.02, 0.9), mask=MASK),
+    "scaled": stiefax.constrain(stiefax.cayley_adam(0.2), optax.sgd(0.1), SCALED),
+    "scaled_half_pipeline": stiefax.on_manifold(
+        optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1, 0.9)), mask=SCALED
+    ),
+    "lbfgs": stiefax.cayley_lbfgs(MASK, memory_size=4),
+}
+OPTIMIZERS = _FIRST | _ADDED
+FOLDERS = {"format_1": list(_FIRST), "format_1_additions": list(_ADDED)}
 
 
 def _tree(name, make, seed):
-    real = jnp.bfloat16 if name == "half" else jnp.float32
+    real = jnp.bfloat16 if "half" in name else jnp.float32
     return {
         "bias": jnp.full(2, seed, real),
         "conv": jnp.asarray(make((6, 2), seed=seed).reshape(2, 3, 2), real),
@@ -47,10 +76,29 @@ def _tree(name, make, seed):
 
 def start(name):
     params = _tree(name, oracle.point, 100)
+    if "scaled" in name:
+        params["conv"] *= 0.5
     return {"params": params, "state": OPTIMIZERS[name].init(params)}
 
 
+def distance_to_target(params):
+    """The loss of the solver's run."""
+    target = _tree("lbfgs", oracle.normal, 0)
+    return optax.tree.norm(optax.tree.sub(params, target), squared=True)
+
+
+def _solver_step(params, state, unused_gradients):
+    loss = distance_to_target
+    value, grad = optax.value_and_grad_from_state(loss)(params, state=state)
+    grad = optax.tree.conj(grad)
+    updates, state = OPTIMIZERS["lbfgs"].update(
+        grad, state, params, value=value, grad=grad, value_fn=loss
+    )
+    return optax.apply_updates(params, updates), state
+
+
 _STEPPERS = {name: jax.jit(stepper(tx)) for name, tx in OPTIMIZERS.items()}
+_STEPPERS["lbfgs"] = jax.jit(_solver_step)
 
 
 def advance(name, run, first):

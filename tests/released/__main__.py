@@ -8,11 +8,11 @@ import jax
 import orbax.checkpoint
 
 import stiefax
-from tests.released import OPTIMIZERS, STEPS, advance, start
+from tests.released import FOLDERS, STEPS, advance, start
 
 folder = Path(sys.argv[1]).resolve()
 folder.mkdir()
-saved = {name: advance(name, start(name), 0) for name in OPTIMIZERS}
+saved = {name: advance(name, start(name), 0) for name in FOLDERS[folder.name]}
 continued = {name: advance(name, run, STEPS) for name, run in saved.items()}
 (folder / "saved.msgpack").write_bytes(flax.serialization.to_bytes(saved))
 (folder / "continued.msgpack").write_bytes(flax.serialization.to_bytes(continued))
@@ -29,4 +29,14 @@ others = [
     functools.partial(stiefax.cayley_sgd, momentum=0.9),
     stiefax.gram_schmidt,
 ]
+if folder.name != "format_1":
+    solution = stiefax.minimize(lambda x: -x[1, 0], jax.numpy.eye(2, 1))
+    others += [
+        jax.device_get(solution),
+        functools.partial(stiefax.cayley_muon, momentum=0.9),
+        stiefax.minimize,
+        stiefax.cayley_lbfgs,
+        stiefax.on_manifold,
+        stiefax.tangent_momentum,
+    ]
 (folder / "others.pickle").write_bytes(pickle.dumps(others))
