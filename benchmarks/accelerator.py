@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[1]
 TESTS = [
     "tests/base",
     "tests/step/test_structured.py",
+    "tests/leaves/test_chunks.py::test_a_tree_of_several_chunks",
     "tests/step/test_retraction.py::test_default_is_the_closed_form",
     "tests/step/test_retraction.py::test_cap_shortens_and_counts_each_matrix_alone",
     "tests/step/test_promises.py::test_matrices_are_independent",
@@ -36,6 +37,8 @@ CASES = [
     "32x128x128",
     "64x1024x16",
     "4096x3x3",
+    "300*1024x32",
+    "48*1024x1024",
 ]
 # Seconds for each part. With the start, they stay below ten minutes.
 TEST_LIMIT, STEP_LIMIT = 300, 270

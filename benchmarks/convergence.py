@@ -19,8 +19,10 @@ from benchmarks.common.errors import spectral_error
 
 RATES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 MOMENTA = (0.9, 0.7, 0.5, 0.0)
+GRID = list(itertools.product(RATES, MOMENTA))
 # The share of the starting gap at which a run counts as converged.
 GOAL = 1e-5
+STEPS_BETWEEN_READINGS = 2
 
 
 class Problem(NamedTuple):
@@ -63,7 +65,11 @@ def procrustes(size: int, random: np.random.Generator) -> Problem:
 def descend(
     problem: Problem, name: str, rate: float, momentum: float, steps: int
 ) -> dict[str, Any]:
-    """One run. The gap is the nearest orthonormal point's, so drift cannot pay."""
+    """One run, until it reaches the goal.
+
+    The gap is that of the nearest orthonormal point, so leaving the manifold gains
+    nothing.
+    """
     start = [problem.start.astype(np.float32)]
     contender = contenders.create(name, "sgd", rate, start, momentum)
     curve: dict[str, Any] = {
@@ -79,7 +85,7 @@ def descend(
         before = time.perf_counter()
         contender.step(gradient)
         durations.append(time.perf_counter() - before)
-        if step % 10 == 0:
+        if step % STEPS_BETWEEN_READINGS == 0:
             error = spectral_error(contender.points())
             if not error < 0.5:
                 break
@@ -87,14 +93,37 @@ def descend(
             curve["gap"].append(problem.gap(left @ right) / problem.gap(problem.start))
             curve["error"].append(error)
             curve["seconds"].append(step)
+            if curve["gap"][-1] <= GOAL:
+                break
     # The median leaves out the first call and the machine's hiccups.
     curve["seconds"] = np.median(durations) * np.array(curve["seconds"])
-    reached = np.flatnonzero(np.array(curve["gap"]) <= GOAL)
-    curve["steps_to_goal"] = 10 * (int(reached[0]) + 1) if reached.size else None
-    curve["seconds_to_goal"] = (
-        float(curve["seconds"][reached[0]]) if reached.size else None
-    )
+    reached = bool(curve["gap"]) and curve["gap"][-1] <= GOAL
+    curve["steps_to_goal"] = len(durations) if reached else None
+    curve["seconds_to_goal"] = float(curve["seconds"][-1]) if reached else None
+    curve["error_at_goal"] = curve["error"][-1] if reached else None
     return curve
+
+
+def best_run(
+    problem: Problem, name: str, grid: Sequence[tuple[float, float]], steps: int
+) -> dict[str, Any]:
+    """The run that reaches the goal soonest, over a grid of rates and momenta."""
+    curves = []
+    # NumPy's idle threads would spin through the timed updates.
+    with threadpool_limits({"libscipy_openblas": 1, "libopenblas": 1}):
+        for rate, momentum in grid:
+            curves.append(descend(problem, name, rate, momentum, steps))
+            # A later run can win only by being shorter.
+            steps = curves[-1]["steps_to_goal"] or steps
+    return min(curves, key=_rank)
+
+
+def problems_of(size: int) -> dict[str, Problem]:
+    random = np.random.default_rng(0)
+    return {
+        f"PCA, {size}×{size // 8}": pca(size, random),
+        f"Procrustes, {size // 2}×{size // 2}": procrustes(size // 2, random),
+    }
 
 
 def _rank(curve: dict[str, Any]) -> tuple[float, float]:
@@ -124,23 +153,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=400)
     arguments = parser.parse_args(argv)
     size, steps = (32, 30) if arguments.quick else (arguments.size, arguments.steps)
-    random, peers = np.random.default_rng(0), contenders.available_peers()
-    problems = {
-        f"PCA, {size}×{size // 8}": pca(size, random),
-        f"Procrustes, {size // 2}×{size // 2}": procrustes(size // 2, random),
-    }
-    grid = [(0.1, 0.9)] if arguments.quick else list(itertools.product(RATES, MOMENTA))
+    problems, peers = problems_of(size), contenders.available_peers()
+    grid = [(0.1, 0.9)] if arguments.quick else GRID
     results: dict[str, dict[str, Any]] = {title: {} for title in problems}
     for title, problem in problems.items():
         for name in ["stiefax", "pogo_jit", *peers, "reference"]:
             print(f"{title}: {name}", flush=True)
-            # NumPy's idle threads would spin through the timed updates.
-            with threadpool_limits({"libscipy_openblas": 1, "libopenblas": 1}):
-                curves = [descend(problem, name, *each, steps) for each in grid]
-            results[title][name] = min(curves, key=_rank)
-    keys = "rate", "momentum", "steps_to_goal", "seconds_to_goal"
+            results[title][name] = best_run(problem, name, grid, steps)
+    keys = "rate", "momentum", "steps_to_goal", "seconds_to_goal", "error_at_goal"
     report.print_table(
-        ["problem", "method", *keys, "largest error"],
+        ["problem", "method", *keys, "largest error on the way"],
         (
             [
                 title,

@@ -3,7 +3,8 @@
 Times a whole float32 update for SGD with momentum and for Adam, at small steps and
 at capped ones: on listed shapes, on batches of tiny matrices, on shapes drawn from
 --seed, and on whole trees. The PyTorch peers run eagerly, so POGO's formula is also
-timed under `jit`. Muon is timed at small steps, beside Optax's under `jit`.
+timed under `jit`. Muon is timed at small steps, beside Optax's under `jit` with as many
+iterations as ours. Trees are timed with SGD at small steps.
 """
 
 import argparse
@@ -19,12 +20,12 @@ import jax
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.common import contenders, report, timing
+from benchmarks.common import cases, contenders, report, timing
+from benchmarks.common.cases import shapes_of
 from benchmarks.common.contenders import MOMENTUM, Contender, JaxContender
 from benchmarks.common.errors import spectral_error
 from benchmarks.common.runs import Runs
 
-# A case is leaves joined by "+", each "SHAPE" or "COUNT*SHAPE".
 LISTED = [
     "64x64",
     "512x512",
@@ -37,7 +38,6 @@ LISTED = [
     "64x1024x16",
 ]
 TINY = ["3000x2x2", "4096x3x3", "2000x4x4", "2000x5x5", "1500x6x6", "1024x8x8"]
-TREES = ["2048x2048+32*128x128", "320*1024x32"]
 QUICK = ["64x64", "1024x64", "4096x16"]
 RULES = ("sgd", "adam", "muon")
 # The spectral norm of a step.
@@ -66,27 +66,13 @@ def drawn(seed: int, count: int) -> list[str]:
     return ["x".join(map(str, shape)) for shape in shapes]
 
 
-def shapes_of(case: str) -> list[tuple[int, ...]]:
-    shapes = []
-    for part in case.split("+"):
-        count, _, shape = part.rpartition("*")
-        shapes += [tuple(map(int, shape.split("x")))] * int(count or 1)
-    return shapes
-
-
-def _case(text: str) -> str:
-    if any(len(shape) < 2 or min(shape) < 1 for shape in shapes_of(text)):
-        raise ValueError(text)
-    return text
-
-
-def _start(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+def random_point(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
     tall = random.standard_normal((*shape[:-2], *sorted(shape[-2:], reverse=True)))
     point = np.linalg.qr(tall)[0].astype(np.float32)
     return np.ascontiguousarray(point if point.shape == shape else point.mT)
 
 
-def _gradient(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+def unit_gradient(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
     """Noise whose tangent part has a spectral norm of about 1."""
     rows, columns = shape[-2:]
     spectral = (2 * rows) ** 0.5 if rows == columns else rows**0.5 + columns**0.5
@@ -112,8 +98,10 @@ def measure(
     """Times the contenders on one case, then runs each on towards `steps` steps."""
     random = np.random.default_rng(0)
     shapes = shapes_of(case)
-    points = [_start(shape, random) for shape in shapes]
-    first, second = ([_gradient(shape, random) for shape in shapes] for _ in range(2))
+    points = [random_point(shape, random) for shape in shapes]
+    first, second = (
+        [unit_gradient(shape, random) for shape in shapes] for _ in range(2)
+    )
     rate = REGIMES[regime] * (1 + MOMENTUM**2) ** 0.5
     if rule == "muon":
         rate = REGIMES[regime]
@@ -167,16 +155,18 @@ def measure(
 
 
 def summarize(rows: list[Row]) -> list[Row]:
-    """The geometric mean and the worst of the speedups, over the single leaves."""
+    """The speedups' geometric mean, median, wins and worst, for leaves and for trees."""
     ratios = collections.defaultdict[Any, dict[str, float]](dict)
     for row in rows:
+        kind = "single leaves" if len(shapes_of(row["case"])) == 1 else "trees"
         for rival, ratio in row["speedups"].items():
-            if len(shapes_of(row["case"])) == 1:
-                ratios[row["rule"], row["regime"], rival][row["case"]] = ratio
+            ratios[kind, row["rule"], row["regime"], rival][row["case"]] = ratio
     return [
         {
-            **dict(zip(("rule", "regime", "against"), key, strict=True)),
+            **dict(zip(("cases", "rule", "regime", "against"), key, strict=True)),
             "mean": statistics.geometric_mean(found.values()),
+            "median": statistics.median(found.values()),
+            "wins": f"{sum(ratio > 1 for ratio in found.values())} of {len(found)}",
             "worst": min(found.values()),
             "worst_case": min(found, key=found.__getitem__),
         }
@@ -239,7 +229,7 @@ def draw(rows: list[Row], names: Sequence[str]) -> Figure:
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = report.parser(__doc__)
     parser.add_argument(
-        "--cases", nargs="+", type=_case, help="such as 32x128x128 or 8*64x4"
+        "--cases", nargs="+", type=cases.checked, help="such as 32x128x128 or 8*64x4"
     )
     parser.add_argument("--seed", type=int, default=0, help="draws further shapes")
     report.add_counts(parser, ("--drawn", 10, "how many shapes to draw"))
@@ -267,16 +257,18 @@ def run(arguments: argparse.Namespace) -> tuple[list[Row], list[str]]:
     """Measures and prints every case. Gives the rows, and the contenders' names."""
     mixed = ["stiefax_mixed"] * (jax.default_backend() != "cpu")
     names = ["stiefax", *mixed, "pogo_jit", *contenders.available_peers(), "reference"]
-    cases = LISTED + TINY + drawn(arguments.seed, arguments.drawn) + TREES
+    listed = LISTED + TINY + drawn(arguments.seed, arguments.drawn) + cases.TREES
     plan = list(itertools.product(arguments.rules, arguments.regimes))
     plan = [each for each in plan if each != ("muon", "capped")]
     seconds = arguments.seconds
     if arguments.quick:
-        cases, plan, seconds = QUICK, plan[:1], min(seconds, 0.3)
+        listed, plan, seconds = QUICK, plan[:1], min(seconds, 0.3)
     runs = Runs.of("step", quick=not arguments.resume)
 
     rows = []
-    for (rule, regime), case in itertools.product(plan, arguments.cases or cases):
+    for (rule, regime), case in itertools.product(plan, arguments.cases or listed):
+        if case in cases.TREES and (rule, regime) != plan[0] and not arguments.cases:
+            continue
         print(f"{rule}, {regime}: {case}", flush=True)
         # The dense methods cost the same at any step size, and seconds on long leaves.
         dense = (rule, regime) == plan[0] and case in LISTED and not arguments.no_dense

@@ -11,6 +11,7 @@ from stiefax._leaves.layouts import Layout
 from stiefax._optim.blocks import (
     cayley_retraction,
     project_to_skew,
+    retraction,
     scale_by_tangent_adam,
     scale_by_tangent_muon,
     tangent_momentum,
@@ -55,6 +56,7 @@ __all__ = [
     "orthonormalize",
     "project_to_skew",
     "reference",
+    "retraction",
     "scale_by_tangent_adam",
     "scale_by_tangent_muon",
     "step_info",

@@ -15,7 +15,7 @@ from stiefax._base import checks, leaf_checks, linalg, trees
 from stiefax._base.linalg import adjoint, inner, matmul
 from stiefax._leaves import leafwise
 from stiefax._step import tangent
-from stiefax._step.retraction import Retraction
+from stiefax._step.retractions import cayley as cayley_step
 from stiefax._step.tangent import Metric
 
 __all__ = [
@@ -120,10 +120,9 @@ def retract(
 
 
 def _retract(point: Array, step: Array, iterations: int | None) -> Array:
-    # Projecting twice keeps a large normal part's rounding out of the step.
-    parts = tangent.split(point, tangent.project(point, step))
-    bare = Retraction(None, iterations, "solve", repair=False)
-    return bare.step(point, parts, 1.0).point
+    # The second projection removes the rounding error of a large normal component.
+    parts = tangent.decompose(point, tangent.project(point, step))
+    return point + cayley_step.bare_displacement(point, parts, iterations=iterations)
 
 
 def _square(matrix: ArrayLike) -> Array:

@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from stiefax._base import checks, flat_matrices, linalg
 from stiefax._leaves import layouts
 from stiefax._leaves.layouts import LayoutLike
-from stiefax._step.orthogonalize import gram_schmidt, polished
+from stiefax._step.orthogonalize import gram_schmidt, newton_schulz_step
 
 __all__ = ["hadamard", "identity", "orthogonal"]
 
@@ -86,12 +86,14 @@ def _initializer(
         out_sharding: Any = None,
     ) -> Array:
         dtype = jax.dtypes.canonicalize_dtype(default_dtype if dtype is None else dtype)
-        reading = layouts.read("", jax.ShapeDtypeStruct(tuple(shape), dtype), layout)
-        *batch, rows, columns = reading.matrix_shape
+        resolved = layouts.resolve(
+            "", jax.ShapeDtypeStruct(tuple(shape), dtype), layout
+        )
+        *batch, rows, columns = resolved.matrix_shape
         tall_shape = (*batch, max(rows, columns), min(rows, columns))
         matrices = tall(key, tall_shape, linalg.working_dtype(dtype))
-        matrices = reading.rescale(matrices if rows >= columns else matrices.mT, 1)
-        leaf = reading.to_leaf(matrices).astype(dtype)
+        matrices = resolved.rescale(matrices if rows >= columns else matrices.mT, 1)
+        leaf = resolved.to_leaf(matrices).astype(dtype)
         return (
             leaf if out_sharding is None else jax.sharding.reshard(leaf, out_sharding)
         )
@@ -101,7 +103,7 @@ def _initializer(
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _haar(key: Array, shape: _Shape, dtype: jnp.dtype) -> Array:
-    return polished(gram_schmidt(jax.random.normal(key, shape, dtype)))
+    return newton_schulz_step(gram_schmidt(jax.random.normal(key, shape, dtype)))
 
 
 def _identity(key: Array, shape: _Shape, dtype: jnp.dtype) -> Array:

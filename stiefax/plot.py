@@ -173,15 +173,15 @@ def _matrices(leaf: Any, layout: LayoutLike) -> np.ndarray:
             f"The leaf is a {type(leaf).__name__}, but a picture shows one array. "
             "Pick it out, as in params['Dense_0']['kernel']."
         )
-    reading = layouts.read("", leaf, layout)
+    resolved = layouts.resolve("", leaf, layout)
     values = np.asarray(leaf).astype(complex if jnp.iscomplexobj(leaf) else float)
     if not np.isfinite(values).all():
         raise ValueError(
             f"{trees.describe('', leaf)} and entries that are not finite, so it "
             "cannot be drawn. optax.apply_if_finite skips the steps that cause them."
         )
-    values /= reading.scale
-    return values.transpose(reading.order).reshape(-1, *reading.matrix_shape[-2:])
+    values /= resolved.scale
+    return values.transpose(resolved.order).reshape(-1, *resolved.matrix_shape[-2:])
 
 
 def _series(history: Any, field: str) -> dict[str, np.ndarray]:

@@ -17,8 +17,9 @@ from stiefax import geometry
 from stiefax._base import checks, leaf_checks, linalg
 from stiefax._base.linalg import matmul, scale
 from stiefax._base.trees import PyTree
-from stiefax._leaves import leafwise
-from stiefax._step import rules
+from stiefax._leaves import fields, leafwise
+from stiefax._leaves.roles import Role
+from stiefax._optim import rules
 
 __all__ = ["cayley_adam", "cayley_sgd"]
 
@@ -56,38 +57,35 @@ def cayley_adam(
 def _sgd_step(
     point: Array,
     gradient: Array,
-    momentum: Array,
-    second_moment: Array,
+    state: "_ReferenceState",
     *,
     count: Array,
     decay: ArrayLike,
     **options: Any,
-) -> tuple[Array, Array, Array]:
-    generator = geometry.skew_generator(point, scale(decay, momentum) + gradient)
-    return (
-        _descend(point, generator, **options),
-        matmul(generator, point),
-        second_moment,
-    )
+) -> tuple[Array, "_ReferenceState"]:
+    generator = geometry.skew_generator(point, scale(decay, state.momentum) + gradient)
+    update = _descend(point, generator, **options)
+    return update, state._replace(momentum=matmul(generator, point))
 
 
 def _adam_step(
     point: Array,
     gradient: Array,
-    momentum: Array,
-    second_moment: Array,
+    state: "_ReferenceState",
     *,
     count: Array,
     b1: ArrayLike,
     b2: ArrayLike,
     eps: ArrayLike,
     **options: Any,
-) -> tuple[Array, Array, Array]:
-    adam = rules.Adam(count, b1, b2, eps, "highest")
-    momentum, factor, second_moment = adam.accumulate(gradient, momentum, second_moment)
+) -> tuple[Array, "_ReferenceState"]:
+    momentum, factor, second_moment = rules.Adam(b1, b2, eps, "highest").accumulate(
+        gradient, state.momentum, state.second_moment, count
+    )
     generator = geometry.skew_generator(point, momentum)
     update = _descend(point, scale(factor, generator), **options)
-    return update, matmul(generator, point), second_moment
+    momentum = matmul(generator, point)
+    return update, state._replace(momentum=momentum, second_moment=second_moment)
 
 
 def _descend(point: Array, generator: Array, rate: ArrayLike, iterations: int) -> Array:
@@ -108,6 +106,9 @@ class _ReferenceState(NamedTuple):
     second_moment: PyTree
 
 
+_ROLES = _ReferenceState(Role.STEP_COUNT, Role.MATRIX, Role.NUMBER)  # type: ignore[arg-type]
+
+
 def _optimizer(
     step: Any, learning_rate: optax.ScalarOrSchedule, iterations: int, **options: Any
 ) -> optax.GradientTransformationExtraArgs:
@@ -117,32 +118,27 @@ def _optimizer(
     def init(params: PyTree) -> _ReferenceState:
         for path, leaf in leafwise.matrices(params).items():
             leaf_checks.dense_size(path, leaf)
-        zeros = leafwise.zeros(params), leafwise.zeros_per_matrix(params)
-        return _ReferenceState(jnp.zeros((), jnp.int32), *zeros)
+        return fields.initial(_ROLES, params)
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, _ReferenceState]:
         points, gradients = leafwise.points_and_gradients(params, updates)
-        count = jnp.asarray(optax.safe_increment(state.count))
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
         results = leafwise.map_matrices(
             step,
             jax.tree.map(linalg.widen, points),
             gradients,
-            leafwise.state_leaves(state.momentum, points),
-            leafwise.state_leaves(state.second_moment, points, per_matrix=True),
-            count=count,
+            fields.by_leaf(_ROLES, state, points),
+            takes=(Role.MATRIX, _ROLES),
+            gives=(Role.MATRIX, _ROLES),
+            count=fields.next_count(_ROLES, state),
             rate=rate,
             iterations=iterations,
             **options,
         )
-        changes, momentum, second_moment = leafwise.unzip(results, 3)
-        state = _ReferenceState(
-            count,
-            leafwise.as_state(momentum, state.momentum),
-            leafwise.as_state(second_moment, state.second_moment),
-        )
+        changes, new_state = leafwise.unzip(results, 2)
+        state = fields.joined(_ROLES, state, new_state)
         return leafwise.as_updates(changes, updates, params), state
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -1,6 +1,7 @@
 """The formulas of docs/maths.md in dense NumPy float64. It does not import stiefax."""
 
 import numpy as np
+import scipy.linalg
 
 
 def wide(array):
@@ -55,6 +56,34 @@ def size(point, step):
 def polar(matrix):
     left, _, right = np.linalg.svd(wide(matrix), full_matrices=False)
     return left @ right
+
+
+@either_way
+def retract_by_polar(point, step):
+    return polar(point + project(point, step))
+
+
+@either_way
+def retract_by_qr(point, step):
+    basis, triangle = np.linalg.qr(point + project(point, step))
+    diagonal = np.diagonal(triangle, axis1=-2, axis2=-1)
+    return basis * (diagonal / abs(diagonal))[..., None, :]
+
+
+@either_way
+def retract_by_exponential(point, step):
+    """The geodesic in its n×n form, exp(DXᴴ − XDᴴ)·X·exp(−XᴴD)."""
+    step = project(point, step)
+    outer = scipy.linalg.expm(generator(point, step, "canonical"))
+    return outer @ point @ scipy.linalg.expm(-adjoint(point) @ step)
+
+
+RETRACTIONS = {
+    "cayley": retract,
+    "polar": retract_by_polar,
+    "qr": retract_by_qr,
+    "exponential": retract_by_exponential,
+}
 
 
 def error(point):

@@ -21,6 +21,9 @@ import stiefax
 
 MOMENTUM = 0.9
 PEERS = ("pogo", "geoopt_qr", "geoopt_cayley")
+RETRACTIONS = ("cayley", "polar", "qr", "exponential")
+# Our default. Optax's is 5, so its Muon is timed with as many iterations as ours.
+MUON_STEPS = 8
 Arrays = Sequence[np.ndarray]
 
 
@@ -106,6 +109,9 @@ class TorchContender:
         self._device = "cuda" if jax.default_backend() == "gpu" else "cpu"
         self._shapes = [point.shape for point in points]
         self._wants_wide = name == "pogo"
+        # POGO starts its momentum at the first gradient, and then adds that gradient as
+        # usual. Dividing it by 1 + momentum gives POGO the others' first step.
+        self._next_divisor = 1 + momentum if (name, rule) == ("pogo", "sgd") else 1
         tensors = self.native(points)
         if name == "pogo":
             pogo, base = map(importlib.import_module, ("pogo", "pogo.base"))
@@ -133,6 +139,9 @@ class TorchContender:
         return tensors
 
     def step(self, gradients: list[Any]) -> None:
+        if self._next_divisor != 1:
+            gradients = [gradient / self._next_divisor for gradient in gradients]
+            self._next_divisor = 1
         for param, gradient in zip(self.params, gradients, strict=True):
             param.grad = gradient
         self._optimizer.step()
@@ -157,7 +166,15 @@ def create(
         return JaxContender(optax.tree.zeros_like, pogo_formula(rate, momentum), points)
     if name == "optax_muon":
         matrices = optax.contrib.MuonDimensionNumbers(-2, -1)
-        tx: Any = optax.contrib.muon(rate, muon_weight_dimension_numbers=matrices)
+        tx: Any = optax.contrib.muon(
+            rate, ns_steps=MUON_STEPS, muon_weight_dimension_numbers=matrices
+        )
+        return JaxContender(tx.init, stepper(tx), points)
+    if name in RETRACTIONS:
+        kind: Any = name
+        tx = optax.chain(optax.sgd(rate), stiefax.retraction(kind))
+        if momentum:
+            tx = optax.chain(stiefax.tangent_momentum(momentum), tx)
         return JaxContender(tx.init, stepper(tx), points)
     module: Any = stiefax.reference if name == "reference" else stiefax
     options = {"precision": "mixed"} if name == "stiefax_mixed" else {}

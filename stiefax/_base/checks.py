@@ -1,4 +1,4 @@
-"""Refusals of bad options, where they are given."""
+"""Checks of options, which run when a transformation or a layer is made."""
 
 import numbers
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def metric(value: Any) -> None:
 
 
 def number(name: str, value: Any, holds: Callable[[Any], bool], rule: str) -> None:
-    """Checks Python numbers; JAX scalars may be tracers, and pass unread."""
+    """Checks a Python number. An array scalar may be a tracer, so it is not read."""
     if isinstance(value, jax.Array | np.ndarray) and value.ndim == 0:
         return
     if (
@@ -55,7 +55,7 @@ def iterations(value: Any, name: str = "iterations") -> None:
 
 
 def count(name: str, value: Any) -> None:
-    """For a number that sets a shape, and so cannot be traced."""
+    """Checks a number that sets an array's shape, and so cannot be traced."""
     if (
         not isinstance(value, numbers.Integral)
         or isinstance(value, bool)
@@ -78,6 +78,20 @@ def scale(value: Any) -> None:
         )
 
 
+def momentum(name: str, value: Any, nesterov: Any) -> None:
+    decay(name, value)
+    choice("nesterov", nesterov, False, True)
+
+
+def muon(decay: Any, nesterov: Any, steps: Any, eps: Any) -> None:
+    def is_positive_count(count: Any) -> bool:
+        return isinstance(count, numbers.Integral) and int(count) >= 1
+
+    momentum("momentum", decay, nesterov)
+    number("steps", steps, is_positive_count, "a whole number of at least 1")
+    number("eps", eps, lambda eps: eps >= 0, "a number of at least 0")
+
+
 def adam(b1: Any, b2: Any, eps: Any) -> None:
     decay("b1", b1)
     decay("b2", b2)
@@ -89,7 +103,12 @@ def adam(b1: Any, b2: Any, eps: Any) -> None:
         )
 
 
-def retraction(max_step: Any, count: Any, method: Any) -> None:
+def retraction(kind: str, max_step: Any, count: Any, method: Any) -> None:
+    if kind != "cayley" and count is not None:
+        raise ValueError(
+            f"iterations={count!r} counts the iterations of the Cayley transform, but "
+            f"the retraction is {kind!r}. Drop one of them."
+        )
     choice("method", method, "iterative", "solve")
     if max_step is not None:
         number(

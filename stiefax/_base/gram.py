@@ -1,7 +1,8 @@
-"""XᴴX − I, without the bias that equal entries give a plain product.
+"""The Gram error XᴴX − I, computed accurately for matrices with equal entries too.
 
-Equal terms round the same way in each addition, so their errors add up where those of
-noise cancel. A repair then moves X to where the biased product says I.
+In a sum of random terms the rounding errors mostly cancel. Equal terms all round the
+same way, so a plain product is biased. A correction based on it would move X to where
+the biased product equals I, which is off the manifold.
 """
 
 import math
@@ -14,15 +15,17 @@ from jax import Array
 from stiefax._base import linalg
 from stiefax._base.linalg import inner, sym
 
-# A plain sum of this many float32 terms is right to 2e-6, whatever they are.
+# A plain sum of this many float32 terms is accurate to 32·2⁻²⁴ = 2e-6 at worst, which
+# is within the promised 5e-6.
 _SHORT_SUM = 32
 
-# Many pairs of whole numbers have this sum of squares, and float32 holds it. So they
-# make turns with no rounding of their own, and an exact identity stays one.
+# Many pairs of integers (c, s) have this sum of squares, and float32 holds it exactly.
+# Each pair gives a plane rotation, times a common gain, whose entries have no rounding
+# error. So an exactly orthonormal matrix, such as the identity, keeps an error of 0.
 _SQUARED_RADIUS = 5**2 * 13 * 17 * 29 * 37
 _UNIT = 2.0**-11
 _GAIN = _SQUARED_RADIUS * _UNIT**2
-_TURNS = _UNIT * np.array(
+_ROTATIONS = _UNIT * np.array(
     [
         [[cosine, cosine], [sine, -sine]]
         for sine in range(math.isqrt(_SQUARED_RADIUS))
@@ -33,32 +36,34 @@ _TURNS = _UNIT * np.array(
 
 
 def error(matrix: Array) -> Array:
-    """XᴴX − I in one large product, right to a few roundings near the manifold."""
+    """XᴴX − I in one n·p² product, to a few machine epsilons near the manifold."""
     identity = linalg.identity_like(matrix)
     if matrix.shape[-2] <= _SHORT_SUM:
         return inner(matrix, matrix) - identity
     mixed = _mix_rows(matrix)
-    # After a term near 1 a product loses the tiny ones. A sum adds them as a tree.
+    # On the diagonal, a product's running sum would lose tiny terms that follow one
+    # near 1. `jnp.sum` adds pairwise, and keeps them.
     squares = jnp.sum(linalg.squared(mixed), axis=-2, keepdims=True)
     gram = jnp.where(identity != 0, squares.astype(matrix.dtype), inner(mixed, mixed))
     return (gram - _GAIN * identity) / _GAIN
 
 
 def _mix_rows(matrix: Array) -> Array:
-    """Turns each pair of rows by its own angle: the same sums, of unequal terms."""
+    """Rotates each pair of rows by its own angle. XᴴX stays, but its terms differ."""
     pairs = linalg.in_blocks(matrix, 2)
-    turns = jnp.resize(_TURNS.astype(matrix.dtype), (pairs.shape[-3], 2, 2, 1))
+    rotations = jnp.resize(_ROTATIONS.astype(matrix.dtype), (pairs.shape[-3], 2, 2, 1))
     cosines, sines = (
-        jax.lax.broadcast_to_rank(turns[:, i], pairs.ndim) for i in (0, 1)
+        jax.lax.broadcast_to_rank(rotations[:, i], pairs.ndim) for i in (0, 1)
     )
     mixed = cosines * pairs + sines * jnp.flip(pairs, axis=-2)
     return mixed.reshape(*matrix.shape[:-2], -1, matrix.shape[-1])
 
 
 def exact_error(matrix: Array) -> Array:
-    """XᴴX − I to well below one rounding near the manifold, in four large products.
+    """XᴴX − I to well below machine epsilon near the manifold, in four n·p² products.
 
-    X is cut into pieces of so few digits that their products have no rounding.
+    X is split into a sum of three matrices. The first two have so few significant bits
+    that their products are exact, and the third is too small for its error to matter.
     """
     grid = 2.0 ** -(jnp.finfo(matrix.dtype).nmant // 2)
     first = _round(matrix, grid)

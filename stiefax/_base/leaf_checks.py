@@ -1,4 +1,4 @@
-"""Refusals of bad leaves, gradients and states, before any work is done."""
+"""Checks of leaves, gradients and states, which run before any work is done."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,13 +10,15 @@ import optax
 
 from stiefax._base import linalg, trees
 
+# A float32 matrix of this many rows and columns takes 1 GiB.
 LARGEST_DENSE_SIZE = 16_384
 
 
-def matrix_leaf(path: str, leaf: Any) -> None:
+def matrix_leaf(path: str, leaf: Any, least_rank: int = 2) -> None:
     shape = getattr(leaf, "shape", ())
-    if len(shape) < 2:
-        problem = "but a matrix needs at least two axes"
+    if len(shape) < least_rank:
+        needs = "a matrix needs at least two axes"
+        problem = f"but {needs if least_rank == 2 else 'a unit vector needs an axis'}"
     elif 0 in shape:
         problem = "but an empty matrix cannot be orthonormal"
     elif not jnp.issubdtype(leaf.dtype, jnp.inexact) or leaf.dtype.itemsize < 2:

@@ -16,8 +16,10 @@ _LAX_PRECISION = {
     "highest": jax.lax.Precision.HIGHEST,
     "mixed": jax.lax.Precision.DEFAULT,
 }
-# Adding m equal terms in turn can be wrong by m/3 roundings. Kernels add products
-# this narrow term by term, and wider ones in blocks of a few hundred rows.
+# A running sum of m equal terms can be wrong by m/3 machine epsilons, so a long sum is
+# split into blocks. XLA's CPU kernels keep one running sum for a product of up to three
+# columns, which therefore needs short blocks. Wider products restart their sums every
+# few hundred rows, so for them a block can be long.
 _NARROW = 3
 _NARROW_BLOCK = 64
 _WIDE_BLOCK = 4096
@@ -46,7 +48,7 @@ def epsilon(values: Array) -> float:
 
 
 def real_scalar(value: ArrayLike, like: Array) -> Array:
-    """A hyperparameter, which `optax.inject_hyperparams` may have made complex."""
+    """A hyperparameter as a real number. `inject_hyperparams` may make it complex."""
     return jnp.real(value).astype(real_dtype(like.dtype))
 
 
@@ -88,27 +90,27 @@ def inner(left: Array, right: Array, precision: Precision = "highest") -> Array:
         return xla.inner(
             plain, functools.partial(matmul, precision=precision), left, right
         )
-    share = rows // _shares(rows)
-    block = math.ceil(share / math.ceil(share / longest))
+    shard = rows // _shards(left)
+    block = math.ceil(shard / math.ceil(shard / longest))
     return jnp.sum(
         plain(in_blocks(left, block), in_blocks(right, block)), axis=(-4, -3)
     )
 
 
-def _shares(rows: int) -> int:
-    """A multiple of any number of devices that can share these rows evenly."""
-    return math.gcd(rows, jax.device_count())
+def _shards(matrix: Array) -> int:
+    """A multiple of any number of shards into which its mesh can split the rows."""
+    return math.gcd(matrix.shape[-2], xla.device_count(matrix))
 
 
 def in_blocks(matrix: Array, block: int) -> Array:
-    """Splits the rows into (shares, blocks, block), so that no block spans two devices.
+    """Splits the rows into (shards, blocks, block), so that no block spans two devices.
 
-    Rows of zeros fill each share's last block.
+    Rows of zeros fill each shard's last block.
     """
-    *batch, rows, columns = matrix.shape
-    shares = matrix.reshape(*batch, _shares(rows), -1, columns)
-    padding = [(0, 0)] * (len(batch) + 1) + [(0, -shares.shape[-2] % block), (0, 0)]
-    return jnp.pad(shares, padding).reshape(*shares.shape[:-2], -1, block, columns)
+    *batch, _, columns = matrix.shape
+    shards = matrix.reshape(*batch, _shards(matrix), -1, columns)
+    padding = [(0, 0)] * (len(batch) + 1) + [(0, -shards.shape[-2] % block), (0, 0)]
+    return jnp.pad(shards, padding).reshape(*shards.shape[:-2], -1, block, columns)
 
 
 def identity_like(matrix: Array) -> Array:
@@ -154,6 +156,6 @@ def largest_entry(matrix: Array) -> Array:
 
 
 def norm_at_any_scale(matrix: Array) -> Array:
-    """The Frobenius norm, where the squares may overflow or vanish."""
+    """The Frobenius norm, even if the squares of the entries overflow or underflow."""
     largest = largest_entry(matrix)
     return largest * norm(scale(1 / largest, matrix))

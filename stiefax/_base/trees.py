@@ -12,7 +12,8 @@ import jax
 import optax
 
 PyTree = Any
-# Shown to a probe, for a field that the parameters' shardings would not fit.
+# `optax.tree_map_params` calls `init` on a placeholder, and maps over the fields in
+# which it reappears. A field that is not shaped like the parameters holds this instead.
 UNLIKE_PARAMS = 0
 
 
@@ -33,13 +34,13 @@ def _joined(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def is_gap(node: Any) -> bool:
+def is_placeholder(node: Any) -> bool:
     """Whether a node stands where a filter or a mask removed a leaf."""
     return node is None or isinstance(node, optax.MaskedNode)
 
 
 def is_childless(node: Any) -> bool:
-    """Whether a node is a leaf, a gap or an empty container."""
+    """Whether a node is a leaf, a placeholder or an empty container."""
     return jax.tree_util.treedef_is_leaf(jax.tree.structure(node))
 
 
@@ -81,8 +82,8 @@ def by_path(
     return leaves
 
 
-def rebuild(like: PyTree, values: Mapping[str, Any], *, gap: Any = None) -> PyTree:
-    """A tree like `like` that holds `values`, and `gap` where a path has none.
+def rebuild(like: PyTree, values: Mapping[str, Any], *, missing: Any = None) -> PyTree:
+    """A tree like `like` that holds `values`, and `missing` where a path has none.
 
     A box names its array's axes for sharding, so only a value of the same shape
     keeps it.
@@ -91,7 +92,7 @@ def rebuild(like: PyTree, values: Mapping[str, Any], *, gap: Any = None) -> PyTr
     def replace(path: jax.tree_util.KeyPath, node: Any) -> Any:
         key = _joined(path)
         if key not in values:
-            return gap
+            return missing
         value = values[key]
         if _is_box(node) and _shape(value) == _shape(_unboxed(node)):
             return jax.tree.unflatten(jax.tree.structure(node), [value])

@@ -1,6 +1,6 @@
-"""What is there only to steer XLA. Nothing here changes a result beyond rounding.
+"""Hints to XLA. Nothing here changes a result by more than rounding.
 
-The limits come from `benchmarks.step`, on x86 processors.
+The thresholds come from `benchmarks.step`, on x86 processors.
 """
 
 import functools
@@ -15,24 +15,23 @@ from jax import Array
 
 Product = Callable[[Array, Array], Array]
 
-# A smaller batch takes microseconds whichever way it is multiplied.
+# A batch of fewer tiny matrices takes microseconds whichever way it is multiplied.
 _LARGE_BATCH = 32
 # Below 8×8, the CPU's batched product is several times slower than entrywise code.
 _FAST_SIZE = 8
-# Up to this many rows, a transposed copy beats the transposing kernel.
+# Up to this many rows, copying the transpose is faster than a transposed product.
 _FEW_ROWS = 16
-# Up to this many entries, a reduction that is spelled out beats the reducing kernel.
+# Up to this many entries, an unrolled reduction is faster than XLA's own.
 _FEW_ENTRIES = 16
-# From this many entries, a leaf's products outlast the start of their kernels.
-_LARGE_LEAF = 16_384
 
 
-def _on_cpu(
+def on_cpu(
     worthwhile: bool,
     faster: Callable[..., Any],
     plain: Callable[..., Any],
     *arrays: Any,
 ) -> Any:
+    """`plain(*arrays)`, or `faster` if it is worthwhile and is lowered for a CPU."""
     if not worthwhile:
         return plain(*arrays)
     return jax.lax.platform_dependent(*arrays, cpu=faster, default=plain)
@@ -51,17 +50,17 @@ def matmul(plain: Product, left: Array, right: Array) -> Array:
         return functools.reduce(jnp.add, terms)
 
     tiny = depth <= _FAST_SIZE and rows * depth * columns <= (_FAST_SIZE - 1) ** 3
-    return _on_cpu(tiny and _is_large_batch(right), entrywise, plain, left, right)
+    return on_cpu(tiny and _is_large_batch(right), entrywise, plain, left, right)
 
 
 def inner(plain: Product, multiply: Product, left: Array, right: Array) -> Array:
     """`plain(left, right)`, which a CPU may compute as `multiply(left.mT, right)`."""
 
     def copied(left: Array, right: Array) -> Array:
-        return multiply(jax.lax.optimization_barrier(left.mT), right)
+        return multiply(computed_once(left.mT), right)
 
     short = left.shape[-2] <= _FEW_ROWS
-    return _on_cpu(short and _is_large_batch(left), copied, plain, left, right)
+    return on_cpu(short and _is_large_batch(left), copied, plain, left, right)
 
 
 def reduce_entries(combine: Any, matrices: Array) -> Array:
@@ -74,22 +73,69 @@ def reduce_entries(combine: Any, matrices: Array) -> Array:
 
     plain = functools.partial(combine.reduce, axis=(-2, -1))
     tiny = rows * columns <= _FEW_ENTRIES
-    return _on_cpu(tiny and _is_large_batch(matrices), entrywise, plain, matrices)
+    return on_cpu(tiny and _is_large_batch(matrices), entrywise, plain, matrices)
 
 
-def over_stack(function: Callable[[Any], Any], stacked: Any) -> Any:
-    """`function(stacked)`. A CPU takes large leaves in turn, to stay in its cache."""
-    large = math.prod(jax.tree.leaves(stacked)[0].shape[1:]) >= _LARGE_LEAF
-    return _on_cpu(large, functools.partial(jax.lax.map, function), function, stacked)
+def computed_once(value: Array) -> Array:
+    """Keeps XLA from fusing the code for a value into every kernel that reads it."""
+    return jax.lax.optimization_barrier(value)
 
 
-def opaque_index(index: int) -> Array:
-    """The index as data. On any platform, each index that XLA knows costs a kernel."""
+def runtime_index(index: int) -> Array:
+    """An integer whose value XLA does not know when it compiles.
+
+    Kernels that differ only in such an index are compiled once, and a branch on one is
+    not optimised away.
+    """
     return jax.lax.optimization_barrier(np.array([index, -1], np.int32))[0]
 
 
-def sharded_like(value: Array, like: Array, opaque_truth: Array) -> Array:
-    """The value. On an auto mesh, entrywise code makes it follow another's sharding."""
+def in_any_order(earlier: Any, function: Callable[[Any], Any], arguments: Any) -> Any:
+    """The earlier results, and `function(arguments)`, as the next two functions give."""
+    return earlier, function(arguments)
+
+
+def after_barrier(earlier: Any, function: Callable[[Any], Any], arguments: Any) -> Any:
+    """Starts the function only once the earlier results exist, on an accelerator."""
+    earlier, arguments = jax.lax.optimization_barrier((earlier, arguments))
+    return earlier, function(arguments)
+
+
+def after_branch(earlier: Any, function: Callable[[Any], Any], arguments: Any) -> Any:
+    """Starts the function only once the earlier results exist, on a CPU.
+
+    The CPU's scheduler ignores barriers. So the function runs in a branch that is
+    always taken, but whose condition reads one of the earlier results.
+    """
+    types = jax.eval_shape(function, arguments)
+
+    def never_taken(_: Any) -> Any:
+        return jax.tree.map(jnp.zeros_like, types)
+
+    always = runtime_index(0) == 0
+    if arrays := jax.tree.leaves(earlier):
+        always |= min(arrays, key=jnp.size).ravel()[0] == 0
+    return earlier, jax.lax.cond(always, function, never_taken, arguments)
+
+
+def sharded_like(value: Array, like: Array, runtime_true: Array) -> Array:
+    """The value, which on an auto mesh then takes the sharding of another array.
+
+    That sharding cannot be read while tracing. But the compiler gives the operands of
+    an entrywise operation one sharding, so a `where` that always picks the value works.
+    """
     if value.shape != like.shape or not jax.typeof(like).sharding.mesh.auto_axes:
         return value
-    return jnp.where(opaque_truth, value, like.astype(value.dtype))
+    return jnp.where(runtime_true, value, like.astype(value.dtype))
+
+
+def sharding_axes(array: Array) -> tuple[str, ...]:
+    """The axes of the array's mesh, except those that `shard_map` has taken over."""
+    mesh = jax.typeof(array).sharding.mesh
+    return tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
+
+
+def device_count(array: Array) -> int:
+    """Over how many devices the array's mesh can shard it."""
+    mesh = jax.typeof(array).sharding.mesh
+    return math.prod(mesh.shape[axis] for axis in sharding_axes(array))

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import numbers
-import re
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -56,14 +55,17 @@ class Layout:
                 object.__setattr__(self, name, tuple(value))
 
 
-LayoutLike = bool | Literal["conv", "stack"] | Layout
+LayoutLike = bool | Literal["conv", "stack", "sphere", "unit_columns"] | Layout
+MATRIX_NAMES = "conv", "stack"
+# These read a leaf as unit vectors, which are orthonormal matrices of one column.
+VECTOR_NAMES = "sphere", "unit_columns"
 
 
 def _axes(value: Any) -> Axes:
     return tuple(value) if isinstance(value, list | tuple | range) else (value,)
 
 
-class Reading(NamedTuple):
+class ResolvedLayout(NamedTuple):
     """A layout applied to a leaf's shape."""
 
     shape: Axes
@@ -89,12 +91,20 @@ class Reading(NamedTuple):
 
     @property
     def signature(self) -> str:
-        """The reading as text. It is a key in checkpoints: do not change its form."""
+        """The layout as text. It is a key in checkpoints, so its form is fixed."""
         axes = " ".join(
             f"{name}={','.join(map(str, getattr(self, name)))}"
             for name in ("batch", "rows", "columns")
         )
         return axes if self.scale == 1 else f"{axes} scale={self.scale:.7g}"
+
+    @property
+    def constructor(self) -> str:
+        """The call of `Layout` that gives this, for error messages."""
+        scale = "" if self.scale == 1 else f"{self.scale:.7g}"
+        given = {"columns": self.columns, "batch": self.batch, "scale": scale}
+        arguments = (f"{name}={value}" for name, value in given.items() if value)
+        return f"Layout({', '.join(arguments)})"
 
     def describe(self) -> str:
         *batch, rows, columns = self.matrix_shape
@@ -114,7 +124,8 @@ class Reading(NamedTuple):
         change = self.to_leaf(change, leaf)
         if self.scale == 1:
             return change
-        # The change starts from the leaf as it was rounded when the scale was removed.
+        # Dividing the leaf by its scale rounded it, and the change leads from that
+        # rounded value. The update has to make up for the difference.
         lost = linalg.widen(leaf) - self.scale * linalg.widen(self.rescale(leaf, -1))
         lost = jnp.where(change == 0, 0, lost).astype(
             linalg.working_dtype(change.dtype)
@@ -142,18 +153,18 @@ class Reading(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _to_matrices(leaf: Array, reading: Reading, spec: meshes.Spec) -> Array:
+def _to_matrices(leaf: Array, layout: ResolvedLayout, spec: meshes.Spec) -> Array:
     return meshes.with_auto_axes(
-        lambda leaf: leaf.transpose(reading.order).reshape(reading.matrix_shape),
+        lambda leaf: leaf.transpose(layout.order).reshape(layout.matrix_shape),
         lambda _: PartitionSpec(*spec),
         leaf,
     )
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _to_leaf(matrices: Array, reading: Reading, spec: meshes.Spec) -> Array:
-    unmerged = [reading.shape[axis] for axis in reading.order]
-    back = [reading.order.index(axis) for axis in range(len(reading.shape))]
+def _to_leaf(matrices: Array, layout: ResolvedLayout, spec: meshes.Spec) -> Array:
+    unmerged = [layout.shape[axis] for axis in layout.order]
+    back = [layout.order.index(axis) for axis in range(len(layout.shape))]
     return meshes.with_auto_axes(
         lambda matrices: matrices.reshape(unmerged).transpose(back),
         lambda _: PartitionSpec(*spec),
@@ -161,43 +172,45 @@ def _to_leaf(matrices: Array, reading: Reading, spec: meshes.Spec) -> Array:
     )
 
 
-def from_signature(signature: str) -> str:
-    """A layout that gives this `Reading.signature`, as a user would write it."""
-    axes, _, scale = signature.partition(" scale=")
-    batch, rows, columns = (
-        tuple(map(int, re.findall(r"\d+", part))) for part in axes.split()
-    )
-    if not scale and batch + rows + columns == tuple(range(len(batch + rows) + 1)):
-        if len(rows) == 1:
-            return '"stack"' if batch else "True"
-        if not batch:
-            return '"conv"'
-    given = {"columns": columns, "batch": batch, "scale": scale}
-    arguments = (f"{name}={value}" for name, value in given.items() if value)
-    return f"Layout({', '.join(arguments)})"
-
-
 def is_layout(value: Any) -> bool:
     return isinstance(value, bool | Layout) or (
-        isinstance(value, str) and value in ("conv", "stack")
+        isinstance(value, str) and value in MATRIX_NAMES + VECTOR_NAMES
     )
+
+
+def names_by_signature(leaf: Any) -> dict[str, str]:
+    """The named layouts that fit a leaf, as a user would write each, by signature."""
+    rank = jnp.ndim(leaf)
+    names: list[Any] = [*VECTOR_NAMES * (rank > 0), *MATRIX_NAMES * (rank > 1)]
+    names += [True] * (rank == 2)
+    like = jax.ShapeDtypeStruct((1,) * rank, jnp.float32)
+    return {
+        resolve("", like, name).signature: repr(name).replace("'", '"')
+        for name in names
+    }
 
 
 def require_layout(value: Any) -> None:
     """For a function of one leaf, where `False` means nothing."""
     if value is False or not is_layout(value):
         raise ValueError(
-            f'layout={value!r} is not a layout. Use True, "conv", "stack" or '
-            "stiefax.Layout(...)."
+            f'layout={value!r} is not a layout. Use True, "conv", "stack", "sphere", '
+            '"unit_columns" or stiefax.Layout(...).'
         )
 
 
-def read(path: str, leaf: Any, layout: LayoutLike) -> Reading:
+def resolve(path: str, leaf: Any, layout: LayoutLike) -> ResolvedLayout:
     """Applies a layout to a leaf, or says why it does not fit."""
-    leaf_checks.matrix_leaf(path, leaf)
+    leaf_checks.matrix_leaf(path, leaf, least_rank=1 if layout in VECTOR_NAMES else 2)
     rank = len(leaf.shape)
+    if layout in VECTOR_NAMES:
+        axes = tuple(range(rank))
+        batch = axes[-1:] if layout == "unit_columns" else ()
+        return ResolvedLayout(
+            tuple(leaf.shape), batch, axes[: rank - len(batch)], columns=()
+        )
     if layout is True and rank > 2:
-        conv, stack = read(path, leaf, "conv"), read(path, leaf, "stack")
+        conv, stack = resolve(path, leaf, "conv"), resolve(path, leaf, "stack")
         raise ValueError(
             f"{trees.describe(path, leaf)}, which can be read as a matrix in more "
             f'than one way. Give it a layout: "conv" for {conv.describe()}, "stack" '
@@ -215,13 +228,13 @@ def read(path: str, leaf: Any, layout: LayoutLike) -> Reading:
     elif not columns or len(named) == rank:
         problem = "leaves no columns or no rows. Keep at least one axis for each"
     else:
-        reading = Reading(
+        resolved = ResolvedLayout(
             shape=tuple(leaf.shape),
             batch=tuple(axis % rank for axis in batch),
             rows=tuple(axis for axis in range(rank) if axis not in named),
             columns=tuple(axis % rank for axis in columns),
         )
-        height, width = reading.matrix_shape[-2:]
+        height, width = resolved.matrix_shape[-2:]
         scale = math.sqrt(width / height) if layout.scale == "rms" else layout.scale
-        return reading._replace(scale=float(scale))
+        return resolved._replace(scale=float(scale))
     raise ValueError(f"{trees.describe(path, leaf)}, but {layout} {problem}.")

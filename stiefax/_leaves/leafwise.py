@@ -12,7 +12,8 @@ from jax import Array
 
 from stiefax._base import gram, leaf_checks, linalg, trees
 from stiefax._base.trees import PyTree
-from stiefax._leaves import meshes, stacking
+from stiefax._leaves import grouping, meshes
+from stiefax._leaves.roles import Role
 
 Leaves = dict[str, Array]
 
@@ -33,55 +34,10 @@ def points_and_gradients(params: PyTree, updates: PyTree) -> tuple[Leaves, Leave
     return points, gradients
 
 
-def state_leaves(state: PyTree, points: Leaves, *, per_matrix: bool = False) -> Leaves:
-    """One field of a state by path, checked to belong to these parameters."""
-    leaves = trees.by_path(state)
-    axes = slice(-2 if per_matrix else None)
-    leaf_checks.state_matches(
-        {path: f"state of shape {jnp.shape(leaf)}" for path, leaf in leaves.items()},
-        {path: f"state of shape {point.shape[axes]}" for path, point in points.items()},
-        absent="no state",
-    )
-    if per_matrix:
-        for path, point in points.items():
-            meshes.require_whole_matrices(path, point, leaves[path])
-    return leaves
-
-
-def zeros(params: PyTree) -> PyTree:
-    """State shaped like the parameters, in at least single precision."""
-    values = {
-        path: jnp.zeros_like(leaf, linalg.working_dtype(leaf.dtype))
-        for path, leaf in matrices(params).items()
-    }
-    return trees.rebuild(params, values)
-
-
-def zeros_per_matrix(params: PyTree, *, counts: bool = False) -> PyTree:
-    """State with one real number, or one count, for each matrix."""
-    if trees.is_probe(params):
-        return trees.UNLIKE_PARAMS
-    values = {
-        path: meshes.zeros_per_matrix(
-            leaf, jnp.int32 if counts else linalg.real_dtype(leaf.dtype)
-        )
-        for path, leaf in matrices(params).items()
-    }
-    return trees.rebuild(params, values)
-
-
-def as_state(values: Leaves, old: PyTree) -> PyTree:
-    """The next value of a state's field, which keeps its boxes and its sharding."""
-    leaves = trees.by_path(old)
-    return trees.rebuild(
-        old, {path: meshes.typed_like(values[path], leaves[path]) for path in leaves}
-    )
-
-
 def as_updates(values: Leaves, gradients: PyTree, params: PyTree) -> PyTree:
     """A tree like the gradients, in their dtype unless the parameter's is wider.
 
-    Rounding an update more coarsely than its parameter would leave the manifold.
+    An update that is rounded more coarsely than its parameter would leave the manifold.
     """
     points, given = trees.by_path(params), trees.by_path(gradients)
     with jax.numpy_dtype_promotion("standard"):
@@ -96,13 +52,22 @@ def map_matrices(
     function: Callable[..., Any],
     points: Leaves,
     *others: Mapping[str, Any],
+    takes: Any = Role.MATRIX,
+    gives: Any = Role.MATRIX,
     **options: Any,
 ) -> dict[str, Any]:
     """`function(point, *others, **options)` for each path.
 
-    Arrays among the arguments and results are shaped like the point, or have one
-    number for each of its matrices. The point keeps its dtype; others of its shape get
-    the working dtype. Floats among the options are traced, and the rest is static.
+    The function sees a wide leaf, and the arrays shaped like it, as their transposes.
+    The point keeps its dtype, and those other arrays get the dtype to compute in.
+
+    Args:
+      function: works on a batch of tall matrices, whose results are independent.
+      points: the leaves, by path.
+      *others: for each further argument, a pytree for each path.
+      takes: the `Role`s of the arrays in `others`, as a prefix of that tuple.
+      gives: the `Role`s of the results, as a prefix tree.
+      **options: shared by all leaves. Floats and arrays are traced; the rest is static.
     """
     flat, structure = jax.tree.flatten(options)
     traced = [value if _is_traced(value) else None for value in flat]
@@ -113,7 +78,9 @@ def map_matrices(
         by_place[meshes.place(point)][path] = point, *(other[path] for other in others)
     results: dict[str, Any] = {}
     for arguments in by_place.values():
-        results |= _map_matrices(function, structure, static, traced, arguments)
+        results |= _map_matrices(
+            function, takes, gives, structure, static, traced, arguments
+        )
     return {path: results[path] for path in points}
 
 
@@ -121,38 +88,42 @@ def _is_traced(value: Any) -> bool:
     return isinstance(value, float | np.floating | np.ndarray | jax.Array)
 
 
-# One program for all leaves: eager callers compile once, and their collectives cannot
-# wait for each other.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+# All leaves go into one program. An eager caller then compiles once, and on a mesh the
+# collectives of separate programs cannot deadlock by waiting for each other.
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _map_matrices(
     function: Callable[..., Any],
+    takes: Any,
+    gives: Any,
     structure: Any,
     static: tuple[Any, ...],
     traced: list[Any],
     arguments: dict[str, tuple[Any, ...]],
 ) -> dict[str, Any]:
     def on_tall_matrices(traced: list[Any], arrays: tuple[Any, ...]) -> Any:
-        point = arrays[0]
-        wide = point.shape[-2] < point.shape[-1]
+        point, others = arrays[0], arrays[1:]
+        is_wide = point.shape[-2] < point.shape[-1]
 
         def orient(array: Array) -> Array:
-            return array.mT if wide and array.ndim == point.ndim else array
+            return array.mT if is_wide else array
+
+        def prepare(array: Array) -> Array:
+            return orient(array).astype(linalg.working_dtype(point.dtype))
 
         pairs = zip(static, traced, strict=True)
         flat = [fixed if value is None else value for fixed, value in pairs]
-        results = function(*jax.tree.map(orient, arrays), **structure.unflatten(flat))
-        return jax.tree.map(orient, results)
+        others = _map_leaf_shaped(prepare, takes, others)
+        results = function(orient(point), *others, **structure.unflatten(flat))
+        return _map_leaf_shaped(orient, gives, results)
 
-    widened = {path: _widen_others(*arrays) for path, arrays in arguments.items()}
-    return stacking.map_alike(on_tall_matrices, traced, widened)
+    return grouping.map_leaves(on_tall_matrices, traced, arguments)
 
 
-def _widen_others(point: Array, *others: Any) -> tuple[Any, ...]:
-    def widen(array: Array) -> Array:
-        dtype = linalg.working_dtype(point.dtype)
-        return array.astype(dtype) if array.ndim == point.ndim else array
+def _map_leaf_shaped(function: Callable[[Array], Array], roles: Any, tree: Any) -> Any:
+    def apply(role: Role, subtree: Any) -> Any:
+        return jax.tree.map(function, subtree) if role.is_shaped_like_leaf else subtree
 
-    return point, *jax.tree.map(widen, others)
+    return jax.tree.map(apply, roles, tree)
 
 
 def unzip(results: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
@@ -164,7 +135,8 @@ def unzip(results: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
 
 def largest_errors(points: Leaves) -> Leaves:
     """For each leaf, the largest ‖XᴴX − I‖_F among its matrices."""
-    return {path: jnp.max(each) for path, each in map_matrices(_error, points).items()}
+    errors = map_matrices(_error, points, gives=Role.NUMBER)
+    return {path: jnp.max(each) for path, each in errors.items()}
 
 
 def _error(point: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Resolves every form of mask to a reading for each selected leaf.
+"""Resolves every form of mask to a layout for each selected leaf.
 
 A glob, a dict of globs and a pytree all come down to entries from a pattern to a
 layout, because a pytree's paths are patterns without wildcards.
@@ -14,13 +14,13 @@ import numpy as np
 from stiefax._base import trees
 from stiefax._base.trees import PyTree
 from stiefax._leaves import layouts
-from stiefax._leaves.layouts import LayoutLike, Reading
+from stiefax._leaves.layouts import LayoutLike, ResolvedLayout
 
 Mask = Any
 
 
-def resolve(mask: Mask, params: PyTree) -> dict[str, Reading]:
-    """The reading of each leaf that the mask selects, by path."""
+def resolve(mask: Mask, params: PyTree) -> dict[str, ResolvedLayout]:
+    """The layout of each leaf that the mask selects, by path."""
     entries = _entries("stack" if mask is None else mask, params)
     # An entry may name a module without parameters, or what an outer mask removed.
     nodes = trees.by_path(params, is_leaf=trees.is_childless)
@@ -34,19 +34,19 @@ def resolve(mask: Mask, params: PyTree) -> dict[str, Reading]:
         for path in paths:
             claims[path].append(pattern)
 
-    readings = {}
+    resolved = {}
     for path, leaf in nodes.items():
         if claims[path] and jax.tree.leaves(leaf):
             layout = _decide(path, leaf, claims[path], entries, matches)
             if layout is not False:
-                readings[path] = layouts.read(path, leaf, layout)
-    if not readings:
+                resolved[path] = layouts.resolve(path, leaf, layout)
+    if not resolved:
         raise ValueError(
             "The mask selects no leaf, so nothing would be constrained. Select some of "
             f"{list(trees.by_path(params))[:8]}. A mask function sees the parameters "
             "without Flax's boxes, and an inner constrain only what the outer one left."
         )
-    return readings
+    return resolved
 
 
 def _is_function(mask: Mask) -> bool:
@@ -60,11 +60,17 @@ def _entries(mask: Mask, params: PyTree) -> dict[str, LayoutLike]:
     if _is_function(mask):
         mask = mask(trees.unbox(params))
     globs = [mask] if isinstance(mask, str) else mask
+
+    def names_a_layout(text: str) -> bool:
+        # A leaf may well be called "sphere", and a mask of that name then selects it.
+        is_path = text in layouts.VECTOR_NAMES and text in trees.subtrees(params)
+        return layouts.is_layout(text) and not is_path
+
     if (
         isinstance(globs, list | tuple | set | frozenset)
         and not hasattr(globs, "_fields")
         and all(isinstance(glob, str) for glob in globs)
-        and not all(map(layouts.is_layout, globs))
+        and not all(map(names_a_layout, globs))
     ):
         return dict.fromkeys(globs, True)
 
@@ -74,7 +80,7 @@ def _entries(mask: Mask, params: PyTree) -> dict[str, LayoutLike]:
         if not layouts.is_layout(layout):
             raise ValueError(
                 f"The mask gives {pattern!r} the layout {layout!r}. Use False, True, "
-                '"conv", "stack" or stiefax.Layout(...).'
+                '"conv", "stack", "sphere", "unit_columns" or stiefax.Layout(...).'
             )
         entries[pattern] = layout
     return entries
@@ -87,8 +93,10 @@ def _matches(pattern: str, nodes: dict[str, Any]) -> set[str]:
         for path in nodes
         if path.startswith(f"{pattern}/") or fnmatch.fnmatchcase(path, pattern)
     }
-    gaps = (path for path, node in nodes.items() if trees.is_gap(node))
-    if not found and not any(pattern.startswith(f"{gap}/") for gap in gaps):
+    placeholders = (path for path, node in nodes.items() if trees.is_placeholder(node))
+    if not found and not any(
+        pattern.startswith(f"{placeholder}/") for placeholder in placeholders
+    ):
         nearest = difflib.get_close_matches(pattern, list(nodes), n=3, cutoff=0)
         escaped = pattern.replace("[", "[[]")
         hint = f" Brackets list characters; for real ones, write {escaped!r}."

@@ -27,9 +27,9 @@ def _padded(spec: PartitionSpec, rank: int) -> Spec:
 
 
 def place(array: Any) -> Hashable:
-    """Equal for arrays that one compiled program can take together."""
+    """Equal for arrays that one compiled program can process together."""
     if isinstance(array, jax.core.Tracer | np.ndarray):
-        return None
+        return jax.typeof(array).sharding.mesh, varying_axes(array)
     return getattr(array.sharding, "mesh", array.sharding)
 
 
@@ -46,16 +46,15 @@ def with_auto_axes(
     if explicit_spec(first) is None:
         return function(*arguments)
     mesh = jax.typeof(first).sharding.mesh
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
-    shardings = jax.tree.map(
-        lambda spec: NamedSharding(mesh, spec),
-        specs_of(jax.eval_shape(function, *shapes)),
-    )
+
+    def automatic(specs: Any) -> Callable[..., Any]:
+        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+        axes = mesh.explicit_axes
+        return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)
+
     with jax.sharding.use_abstract_mesh(mesh):
-        automatic = jax.sharding.auto_axes(
-            function, axes=mesh.explicit_axes, out_sharding=shardings
-        )
-        return automatic(*arguments)
+        shapes = jax.eval_shape(automatic(PartitionSpec()), *arguments)
+        return automatic(specs_of(shapes))(*arguments)
 
 
 def specs_like(array: Array, results: Any) -> Any:
@@ -98,8 +97,9 @@ def varying_axes(array: Any) -> frozenset[str]:
 def require_whole_matrices(path: str, matrices: Any, per_matrix: Any = None) -> None:
     """Refuses a leaf that `shard_map` may have cut within its matrices.
 
-    A shard does not say which axis was cut. But state with one number for each
-    matrix can be cut along batch axes alone, so it vouches for those.
+    A shard does not say along which axis it was cut. But state with one number for each
+    matrix has only batch axes. If that state varies along a mesh axis too, then this
+    mesh axis cuts the batch, which is safe.
     """
     suspect = varying_axes(matrices)
     if matrices.ndim > 2:

@@ -11,58 +11,61 @@ from jax import Array
 from stiefax._base import leaf_checks, trees
 from stiefax._base.trees import PyTree
 from stiefax._leaves import layouts
-from stiefax._leaves.layouts import Reading
+from stiefax._leaves.layouts import ResolvedLayout
 
-Readings = dict[str, Reading]
+ResolvedLayouts = dict[str, ResolvedLayout]
 
-# The power of a layout's scale that takes a leaf's units to its matrices'.
+# A leaf is its scale times orthonormal matrices. So points are divided by the scale
+# and, by the chain rule, gradients are multiplied by it. These are the exponents.
 POINTS, UNSCALED, GRADIENTS = -1, 0, 1
 
 
-def split(tree: PyTree, readings: Readings, power: int) -> tuple[PyTree, PyTree]:
-    """The selected leaves as matrices, and the rest, each with gaps for the other."""
+def split(tree: PyTree, resolved: ResolvedLayouts, power: int) -> tuple[PyTree, PyTree]:
+    """The selected leaves as matrices, and the rest, with `MaskedNode` elsewhere."""
     rest = trees.by_path(tree)
     selected = {
-        path: reading.rescale(reading.to_matrices(rest.pop(path)), power)
-        for path, reading in readings.items()
+        path: layout.rescale(layout.to_matrices(rest.pop(path)), power)
+        for path, layout in resolved.items()
     }
     return (
-        trees.rebuild(tree, selected, gap=optax.MaskedNode()),
-        trees.rebuild(tree, rest, gap=optax.MaskedNode()),
+        trees.rebuild(tree, selected, missing=optax.MaskedNode()),
+        trees.rebuild(tree, rest, missing=optax.MaskedNode()),
     )
 
 
-def replace(tree: PyTree, readings: Readings, part: PyTree, power: int) -> PyTree:
-    """The tree, with what one part of its split now holds in the place of its own."""
+def replace(
+    tree: PyTree, resolved: ResolvedLayouts, part: PyTree, power: int
+) -> PyTree:
+    """The inverse of `split`: writes the leaves of one part back into the tree."""
     leaves = trees.by_path(tree)
     for path, value in trees.by_path(part).items():
-        if reading := readings.get(path):
-            value = reading.to_leaf(reading.rescale(value, -power), leaves[path])
+        if layout := resolved.get(path):
+            value = layout.to_leaf(layout.rescale(value, -power), leaves[path])
         leaves[path] = value
     return trees.rebuild(tree, leaves)
 
 
 def leaf_updates(
-    params: PyTree, readings: Readings, changes: PyTree
+    params: PyTree, resolved: ResolvedLayouts, changes: PyTree
 ) -> dict[str, Array]:
     """The selected leaves' updates, by path, from those of their matrices."""
     leaves = trees.by_path(params)
     return {
-        path: readings[path].to_update(change, leaves[path])
+        path: resolved[path].to_update(change, leaves[path])
         for path, change in trees.by_path(changes).items()
     }
 
 
 def split_arguments(
-    arguments: Mapping[str, Any], params: PyTree, readings: Readings
+    arguments: Mapping[str, Any], params: PyTree, resolved: ResolvedLayouts
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Each part's extra arguments. Optax's names say which concern the parameters."""
+    """The extra arguments for each part. Optax's conventional names are adapted."""
 
     def of_a_part(function: Callable[..., Any]) -> Callable[..., Any]:
         # A line search reads the signature, to see which arguments to pass on.
         @functools.wraps(function)
         def call(part: PyTree, *args: Any, **kwargs: Any) -> Any:
-            return function(replace(params, readings, part, POINTS), *args, **kwargs)
+            return function(replace(params, resolved, part, POINTS), *args, **kwargs)
 
         return call
 
@@ -73,11 +76,13 @@ def split_arguments(
     rest = dict(selected)
     structure: Any = jax.tree.structure(params)
     if structure == jax.tree.structure(arguments.get("grad")):
-        selected["grad"], rest["grad"] = split(arguments["grad"], readings, GRADIENTS)
+        selected["grad"], rest["grad"] = split(arguments["grad"], resolved, GRADIENTS)
     return selected, rest
 
 
-def check_gradients(gradients: PyTree, params: PyTree, only: Readings | None) -> None:
+def check_gradients(
+    gradients: PyTree, params: PyTree, only: ResolvedLayouts | None
+) -> None:
     def chosen(tree: PyTree) -> dict[str, Any]:
         leaves = trees.by_path(tree).items()
         return {path: leaf for path, leaf in leaves if only is None or path in only}
@@ -85,23 +90,38 @@ def check_gradients(gradients: PyTree, params: PyTree, only: Readings | None) ->
     leaf_checks.gradients_match(chosen(gradients), chosen(params))
 
 
-def selection(params: PyTree, readings: Readings) -> PyTree:
-    """{signature: None} at each selected leaf. As structure, `jit` can read it."""
+def selection(params: PyTree, resolved: ResolvedLayouts) -> PyTree:
+    """Records the layouts in a state, as `{signature: None}` at each selected leaf.
+
+    Dictionary keys belong to a tree's structure, so they can be read under `jit`.
+    """
     if trees.is_probe(params):
         return trees.UNLIKE_PARAMS
-    signatures = {path: {reading.signature: None} for path, reading in readings.items()}
+    signatures = {path: {layout.signature: None} for path, layout in resolved.items()}
     return trees.rebuild(params, signatures)
 
 
-def check_selection(selection: PyTree, readings: Readings) -> None:
-    keys = (path.rpartition("/") for path in trees.by_path(selection, trees.is_gap))
+def check_selection(
+    selection: PyTree, resolved: ResolvedLayouts, params: PyTree
+) -> None:
+    """Refuses a state that was made for other layouts."""
+    keys = (
+        path.rpartition("/") for path in trees.by_path(selection, trees.is_placeholder)
+    )
     old = {path: key for path, _, key in keys if key.startswith("batch=")}
-    new = {path: reading.signature for path, reading in readings.items()}
+    new = {path: layout.signature for path, layout in resolved.items()}
+    if old == new:
+        return
+    leaves = trees.by_path(params)
 
-    def in_words(signatures: dict[str, str]) -> dict[str, str]:
-        return {
-            path: f"the layout {layouts.from_signature(signature)}"
-            for path, signature in signatures.items()
-        }
+    def in_words(path: str, signature: str) -> str:
+        names = layouts.names_by_signature(leaves.get(path, 0))
+        if path in resolved:
+            names.setdefault(new[path], resolved[path].constructor)
+        return f"the layout {names.get(signature, f'({signature})')}"
 
-    leaf_checks.state_matches(in_words(old), in_words(new), absent="no constraint")
+    leaf_checks.state_matches(
+        {path: in_words(path, signature) for path, signature in old.items()},
+        {path: in_words(path, signature) for path, signature in new.items()},
+        absent="no constraint",
+    )

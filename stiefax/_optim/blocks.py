@@ -1,24 +1,21 @@
-"""The public blocks. Their chains define the optimisers."""
+"""The public blocks, for chains of your own."""
 
-from typing import Any
-
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
 from stiefax._base import checks
 from stiefax._base.linalg import Precision
-from stiefax._base.trees import PyTree
-from stiefax._leaves import leafwise
-from stiefax._optim import stages, states
-from stiefax._optim.states import (
-    CayleyRetractionState,
-    ScaleByTangentAdamState,
-    TangentMomentumState,
-)
-from stiefax._step import rules
+from stiefax._optim import rules, transformations
 from stiefax._step.retraction import Retraction
+from stiefax._step.retractions import Kind
+from stiefax._step.retractions.cayley import Method
 from stiefax._step.tangent import Metric
-from stiefax._step.variations import Method
+
+# Optax's Muon has the same default. `optax.inject_hyperparams` stores every Python
+# float in the state, defaults too, but not a NumPy scalar. So checkpoints that hold no
+# `eps` still restore, and an `eps` that the user gives is injected as usual.
+MUON_EPS = np.float32(1e-8)
 
 
 def project_to_skew(
@@ -40,18 +37,7 @@ def project_to_skew(
     """
     checks.metric(metric)
     checks.precision(precision)
-
-    def init(params: PyTree) -> optax.EmptyState:
-        leafwise.matrices(params)
-        return optax.EmptyState()
-
-    def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, optax.EmptyState]:
-        rule = rules.Projection(metric, precision)
-        return stages.direct(rule, updates, (), params)[0], state
-
-    return optax.GradientTransformationExtraArgs(init, update)
+    return transformations.block(rules.Projection(metric, precision))
 
 
 def tangent_momentum(
@@ -74,21 +60,9 @@ def tangent_momentum(
       >>> print(tx.update(jnp.zeros((2, 1)), state, point)[0].T)
       [[0.  0.5]]
     """
-    checks.decay("decay", decay)
-    checks.choice("nesterov", nesterov, False, True)
+    checks.momentum("decay", decay, nesterov)
     checks.precision(precision)
-
-    def init(params: PyTree) -> TangentMomentumState:
-        return TangentMomentumState(leafwise.zeros(params))
-
-    def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, TangentMomentumState]:
-        rule = rules.Momentum(decay, nesterov, precision)
-        directions, moments = stages.direct(rule, updates, [state.momentum], params)
-        return directions, TangentMomentumState(*moments)
-
-    return optax.GradientTransformationExtraArgs(init, update)
+    return transformations.block(rules.Momentum(decay, nesterov, precision))
 
 
 def scale_by_tangent_adam(
@@ -118,18 +92,7 @@ def scale_by_tangent_adam(
     """
     checks.adam(b1, b2, eps)
     checks.precision(precision)
-
-    def init(params: PyTree) -> ScaleByTangentAdamState:
-        return states.adam_state(params)
-
-    def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, ScaleByTangentAdamState]:
-        rule = rules.Adam(optax.safe_increment(state.count), b1, b2, eps, precision)
-        directions, moments = stages.direct(rule, updates, [state.mu, state.nu], params)
-        return directions, ScaleByTangentAdamState(rule.count, *moments)
-
-    return optax.GradientTransformationExtraArgs(init, update)
+    return transformations.block(rules.Adam(b1, b2, eps, precision))
 
 
 def scale_by_tangent_muon(
@@ -137,6 +100,7 @@ def scale_by_tangent_muon(
     nesterov: bool = True,
     *,
     steps: int = 8,
+    eps: ArrayLike = MUON_EPS,
     precision: Precision = "highest",
 ) -> optax.GradientTransformationExtraArgs:
     """Tangent momentum M, and then the steepest direction in the spectral norm.
@@ -147,8 +111,10 @@ def scale_by_tangent_muon(
     Args:
       momentum: the decay of `tangent_momentum`.
       nesterov: as in `tangent_momentum`.
-      steps: of the iteration for the sign. Eight bring singular values of M down to
-        2e-4·‖M‖_F to 1, and each one fewer quadruples that limit.
+      steps: how many iterations approximate the sign. Eight take all singular values
+        of M above 2e-4·‖M‖_F to 1, and each one fewer quadruples that limit.
+      eps: added to ‖M‖_F when M is normalised, so that a vanishing momentum gives a
+        vanishing step. The default is 1e-8.
       precision: as in `project_to_skew`.
 
     Examples:
@@ -159,18 +125,9 @@ def scale_by_tangent_muon(
       >>> print(f"{direction[1, 0]:.2f} {direction[2, 0]:.2f}")
       0.60 0.80
     """
-    checks.decay("momentum", momentum)
-    checks.count("steps", steps)
-    accumulate = tangent_momentum(momentum, nesterov, precision=precision)
-
-    def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, TangentMomentumState]:
-        rule = rules.Muon(momentum, nesterov, steps, precision)
-        directions, moments = stages.direct(rule, updates, [state.momentum], params)
-        return directions, TangentMomentumState(*moments)
-
-    return optax.GradientTransformationExtraArgs(accumulate.init, update)
+    checks.muon(momentum, nesterov, steps, eps)
+    checks.precision(precision)
+    return transformations.block(rules.Muon(momentum, nesterov, steps, eps, precision))
 
 
 def cayley_retraction(
@@ -205,17 +162,35 @@ def cayley_retraction(
       >>> print(optax.apply_updates(point, updates).T.round(3))
       [[0.6 0.8]]
     """
-    checks.retraction(max_step, iterations, method)
-    checks.choice("repair", repair, False, True)
-    checks.precision(precision)
-    retraction = Retraction(max_step, iterations, method, repair, precision)
+    return transformations.last_block(
+        Retraction("cayley", max_step, iterations, method, repair, precision)
+    )
 
-    def init(params: PyTree) -> CayleyRetractionState:
-        return states.retraction_state(params, repair)
 
-    def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, CayleyRetractionState]:
-        return stages.retract(retraction, updates, state, params)
+def retraction(
+    kind: Kind = "cayley",
+    *,
+    max_step: ArrayLike = 1.0,
+    precision: Precision = "highest",
+) -> optax.GradientTransformationExtraArgs:
+    """Turns each step into Y − X, where Y is a retraction of its tangent part D.
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    **It must be last in a chain.** Every kind has the state of `cayley_retraction`,
+    so a run can change from one to another.
+
+    Args:
+      kind: `"cayley"` is `cayley_retraction`. `"polar"` is the polar factor of X + D.
+        `"qr"` is the Q of X + D, with R's diagonal positive. `"exponential"` follows
+        the geodesic of the Euclidean metric.
+      max_step: as in `cayley_retraction`; at most 1.
+      precision: as in `cayley_retraction`.
+
+    Examples:
+      >>> import jax.numpy as jnp, optax, stiefax
+      >>> tx = optax.chain(optax.sgd(0.75), stiefax.retraction("polar"))
+      >>> point, gradient = jnp.eye(2, 1), jnp.array([[0.0], [-1.0]])
+      >>> updates, _ = tx.update(gradient, tx.init(point), point)
+      >>> print(optax.apply_updates(point, updates).T.round(3))
+      [[0.8 0.6]]
+    """
+    return transformations.last_block(Retraction(kind, max_step, precision=precision))

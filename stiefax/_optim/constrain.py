@@ -10,9 +10,9 @@ from jax import Array
 from stiefax._base import checks, leaf_checks, linalg, trees
 from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise, masks, meshes, parts
-from stiefax._leaves.layouts import Reading
+from stiefax._leaves.layouts import ResolvedLayout
 from stiefax._leaves.masks import Mask
-from stiefax._step.orthogonalize import polar_factor, polished
+from stiefax._step.orthogonalize import newton_schulz_step, polar_factor
 
 
 class ConstrainState(NamedTuple):
@@ -39,8 +39,8 @@ def constrain(
       other: any Optax optimiser, or another `constrain`.
       mask: a glob over `/`-joined paths, a list of globs, a dict from glob to
         layout, a pytree (or prefix tree) of layouts, or a function from the
-        parameters to one of these. A layout is `False`, `True`, `"conv"`, `"stack"`
-        or a `Layout`.
+        parameters to one of these. A layout is `False`, `True`, `"conv"`, `"stack"`,
+        `"sphere"`, `"unit_columns"` or a `Layout`.
 
     Examples:
       >>> import jax.numpy as jnp, optax, stiefax
@@ -57,32 +57,51 @@ def constrain(
     on_rest = optax.with_extra_args_support(other)
 
     def init(params: PyTree) -> ConstrainState:
-        readings = masks.resolve(mask, params) if jax.tree.leaves(params) else {}
-        selected, rest = parts.split(params, readings, parts.POINTS)
+        resolved = masks.resolve(mask, params) if jax.tree.leaves(params) else {}
+        selected, rest = parts.split(params, resolved, parts.POINTS)
         stiefel_state = on_selected.init(selected)
-        _warn_if_unconstrained(stiefel_state, readings)
-        selection = parts.selection(params, readings)
+        _warn_if_unconstrained(stiefel_state, resolved)
+        selection = parts.selection(params, resolved)
         return ConstrainState(stiefel_state, on_rest.init(rest), selection)
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, ConstrainState]:
         leaf_checks.params_given(params)
-        readings = masks.resolve(mask, params)
-        parts.check_selection(state.selection, readings)
-        parts.check_gradients(updates, params, readings)
-        selected_params, rest_params = parts.split(params, readings, parts.POINTS)
-        selected, rest = parts.split(updates, readings, parts.GRADIENTS)
-        for_selected, for_rest = parts.split_arguments(extra_args, params, readings)
+        resolved = masks.resolve(mask, params)
+        parts.check_selection(state.selection, resolved, params)
+        parts.check_gradients(updates, params, resolved)
+        selected_params, rest_params = parts.split(params, resolved, parts.POINTS)
+        widened = _widen_scaled_float16(updates, resolved)
+        gradients = trees.rebuild(updates, trees.by_path(updates) | widened)
+        selected, rest = parts.split(gradients, resolved, parts.GRADIENTS)
+        for_selected, for_rest = parts.split_arguments(extra_args, params, resolved)
         selected, stiefel_state = on_selected.update(
             selected, state.stiefel, selected_params, **for_selected
         )
         rest, other_state = on_rest.update(rest, state.other, rest_params, **for_rest)
-        changes = parts.leaf_updates(params, readings, selected) | trees.by_path(rest)
+        changes = parts.leaf_updates(params, resolved, selected) | trees.by_path(rest)
+        if widened:
+            # The wider dtype must show neither in the updates nor in the state.
+            own = {path: changes[path] for path in widened}
+            changes |= trees.by_path(leafwise.as_updates(own, updates, params))
+            stiefel_state = optax.tree.cast_like(stiefel_state, state.stiefel)
         state = ConstrainState(stiefel_state, other_state, state.selection)
         return trees.rebuild(updates, changes), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _widen_scaled_float16(
+    gradients: PyTree, resolved: dict[str, ResolvedLayout]
+) -> dict[str, Array]:
+    """Float32 versions of the gradients that a scale could push out of float16."""
+    return {
+        path: linalg.widen(gradient)
+        for path, gradient in trees.by_path(gradients).items()
+        if path in resolved and resolved[path].scale != 1
+        if gradient.dtype == "float16"
+    }
 
 
 def orthonormalize(params: PyTree, mask: Mask = None) -> PyTree:
@@ -100,29 +119,31 @@ def orthonormalize(params: PyTree, mask: Mask = None) -> PyTree:
       >>> print(stiefax.orthonormalize(jnp.array([[3.0], [4.0]])).T.round(3))
       [[0.6 0.8]]
     """
-    readings = masks.resolve(mask, params)
+    resolved = masks.resolve(mask, params)
     leaves = trees.by_path(params)
-    for path in readings:
+    for path in resolved:
         leaf_checks.has_values(path, leaves[path])
-    selected = leafwise.matrices(parts.split(params, readings, parts.UNSCALED)[0])
+    selected = leafwise.matrices(parts.split(params, resolved, parts.UNSCALED)[0])
     for path, matrices in leafwise.map_matrices(_nearest, selected).items():
-        leaf, matrices = leaves[path], readings[path].rescale(matrices, 1)
+        leaf, matrices = leaves[path], resolved[path].rescale(matrices, 1)
         matrices = matrices.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
-        leaves[path] = meshes.placed_like(readings[path].to_leaf(matrices, leaf), leaf)
+        leaves[path] = meshes.placed_like(resolved[path].to_leaf(matrices, leaf), leaf)
     return trees.rebuild(params, leaves)
 
 
 def _nearest(matrices: Array) -> Array:
-    return polished(polar_factor(linalg.widen(matrices)))
+    return newton_schulz_step(polar_factor(linalg.widen(matrices)))
 
 
-def _warn_if_unconstrained(state: optax.OptState, readings: dict[str, Reading]) -> None:
+def _warn_if_unconstrained(
+    state: optax.OptState, resolved: dict[str, ResolvedLayout]
+) -> None:
     # `optax.set_to_zero` has an empty state, and frozen leaves stay where they are.
-    kinds = "CayleyRetractionState", "_ReferenceState"
+    kinds = "CayleyRetractionState", "CayleyLBFGSState", "_ReferenceState"
     retracts = any(optax.tree.get_all_with_path(state, kind) for kind in kinds)
-    if readings and not retracts and not isinstance(state, optax.EmptyState):
+    if resolved and not retracts and not isinstance(state, optax.EmptyState):
         warnings.warn(
-            f"{trees.name(next(iter(readings)))} is selected, but constrain's first "
+            f"{trees.name(next(iter(resolved)))} is selected, but constrain's first "
             "optimiser has no retraction to keep it orthonormal. The order is "
             "constrain(stiefel, other, mask): swap the two, or wrap the first in "
             "stiefax.on_manifold.",

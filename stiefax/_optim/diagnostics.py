@@ -12,7 +12,7 @@ from jax import Array
 from stiefax._base import leaf_checks, linalg, trees
 from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise, masks
-from stiefax._leaves.layouts import Reading
+from stiefax._leaves.layouts import ResolvedLayout
 from stiefax._leaves.masks import Mask
 from stiefax._optim.states import CayleyRetractionState
 
@@ -57,13 +57,13 @@ class Summary:
         )
 
 
-def _errors(params: PyTree, readings: dict[str, Reading]) -> dict[str, Array]:
+def _errors(params: PyTree, resolved: dict[str, ResolvedLayout]) -> dict[str, Array]:
     leaves = trees.by_path(params)
-    for path in readings:
+    for path in resolved:
         leaf_checks.has_values(path, leaves[path])
     matrices = {
-        path: reading.rescale(reading.to_matrices(linalg.widen(leaves[path])), -1)
-        for path, reading in readings.items()
+        path: layout.rescale(layout.to_matrices(linalg.widen(leaves[path])), -1)
+        for path, layout in resolved.items()
     }
     return leafwise.largest_errors(leafwise.matrices(matrices))
 
@@ -130,22 +130,22 @@ def summary(params: PyTree, mask: Mask) -> Summary:
       bias    (2,)       float32  no
       kernel  (2, 3, 2)  float32  columns      6x2      0.0e+00
     """
-    readings = masks.resolve(mask, params)
+    resolved = masks.resolve(mask, params)
     leaves = trees.by_path(params)
     unknown = jax.ShapeDtypeStruct | jax.core.Tracer
     known = {
-        path: readings[path]
-        for path in readings
+        path: resolved[path]
+        for path in resolved
         if not isinstance(leaves[path], unknown)
     }
     errors = {path: f"{error:.1e}" for path, error in _errors(params, known).items()}
     table = [("leaf", "shape", "dtype", "constrained", "read as", "error")]
     for path, leaf in leaves.items():
         verdict = "no", "", ""
-        if path in readings:
-            rows, columns = readings[path].matrix_shape[-2:]
+        if path in resolved:
+            rows, columns = resolved[path].matrix_shape[-2:]
             orthonormal = "columns" if rows >= columns else "rows"
-            verdict = orthonormal, readings[path].describe(), errors.get(path, "")
+            verdict = orthonormal, resolved[path].describe(), errors.get(path, "")
         dtype = getattr(leaf, "dtype", type(leaf).__name__)
         table.append((path, str(getattr(leaf, "shape", "")), str(dtype), *verdict))
     return Summary(tuple(table))

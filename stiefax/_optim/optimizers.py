@@ -1,29 +1,12 @@
-"""The optimisers. Each has the state of a chain of blocks, and that chain's results.
+"""The public optimisers. Each has the state and the results of a chain of blocks."""
 
-A chain's retraction would work out again what the block before it knew, so here one
-pass does the work of all.
-"""
-
-from typing import Any
-
-import jax.numpy as jnp
 import optax
-from jax import Array
 from jax.typing import ArrayLike
 
-from stiefax._base import checks, leaf_checks
+from stiefax._base import checks
 from stiefax._base.linalg import Precision
-from stiefax._base.trees import PyTree
-from stiefax._optim import stages
-from stiefax._optim.blocks import (
-    cayley_retraction,
-    project_to_skew,
-    scale_by_tangent_adam,
-    scale_by_tangent_muon,
-    tangent_momentum,
-)
-from stiefax._optim.states import ScaleByTangentAdamState, TangentMomentumState
-from stiefax._step import rules
+from stiefax._optim import rules, transformations
+from stiefax._optim.blocks import MUON_EPS
 from stiefax._step.retraction import Retraction
 from stiefax._step.tangent import Metric
 
@@ -63,39 +46,16 @@ def cayley_sgd(
       >>> print(f"{loss(point):.3f}")
       -1.000
     """
-    checks.learning_rate(learning_rate)
     checks.metric(metric)
-    if momentum is None:
-        if nesterov:
-            raise ValueError("nesterov=True needs momentum. Give one, such as 0.9.")
-        accumulate = optax.identity()
-    else:
-        checks.decay("momentum", momentum)
-        accumulate = tangent_momentum(momentum, nesterov, precision=precision)
-    scaling = optax.scale_by_learning_rate(learning_rate)
-    retraction = Retraction(max_step, iterations, precision=precision)
-    chain = optax.chain(
-        project_to_skew(metric, precision=precision),
-        accumulate,
-        scaling,
-        cayley_retraction(**retraction._asdict()),
-    )
-
-    def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, Any]:
-        projection, kept, schedule, last = leaf_checks.chain_entries(state, 4)
-        rate, schedule = _signed_rate(scaling, schedule)
-        rule: rules.Rule = rules.Projection(metric, precision)
-        if momentum is not None:
-            rule = rules.Momentum(momentum, nesterov, precision, metric)
-        updates, moments, last = stages.fused(
-            rule, rate, retraction, updates, kept, last, params
-        )
-        kept = kept if momentum is None else TangentMomentumState(*moments)
-        return updates, (projection, kept, schedule, last)
-
-    return optax.GradientTransformationExtraArgs(chain.init, update)
+    rule: rules.Rule = rules.Projection(metric, precision)
+    if momentum is not None:
+        checks.momentum("momentum", momentum, nesterov)
+        rule = rules.Momentum(momentum, nesterov, precision, metric)
+    elif nesterov:
+        raise ValueError("nesterov=True needs momentum. Give one, such as 0.9.")
+    retraction = Retraction("cayley", max_step, iterations, precision=precision)
+    # The chain starts with `project_to_skew`, whose work the rule does too.
+    return transformations.fused(rule, learning_rate, retraction, stateless_blocks=1)
 
 
 def cayley_adam(
@@ -130,27 +90,10 @@ def cayley_adam(
       >>> print(stiefax.orthogonality_error(optax.apply_updates(point, updates)) < 1e-6)
       True
     """
-    checks.learning_rate(learning_rate)
-    scaling = optax.scale_by_learning_rate(learning_rate)
-    retraction = Retraction(max_step, iterations, precision=precision)
-    chain = optax.chain(
-        scale_by_tangent_adam(b1, b2, eps, precision=precision),
-        scaling,
-        cayley_retraction(**retraction._asdict()),
-    )
-
-    def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, Any]:
-        adam, schedule, last = leaf_checks.chain_entries(state, 3)
-        rate, schedule = _signed_rate(scaling, schedule)
-        rule = rules.Adam(optax.safe_increment(adam.count), b1, b2, eps, precision)
-        updates, moments, last = stages.fused(
-            rule, rate, retraction, updates, [adam.mu, adam.nu], last, params
-        )
-        return updates, (ScaleByTangentAdamState(rule.count, *moments), schedule, last)
-
-    return optax.GradientTransformationExtraArgs(chain.init, update)
+    checks.adam(b1, b2, eps)
+    rule = rules.Adam(b1, b2, eps, precision)
+    retraction = Retraction("cayley", max_step, iterations, precision=precision)
+    return transformations.fused(rule, learning_rate, retraction)
 
 
 def cayley_muon(
@@ -159,6 +102,7 @@ def cayley_muon(
     nesterov: bool = True,
     *,
     steps: int = 8,
+    eps: ArrayLike = MUON_EPS,
     max_step: ArrayLike = 1.0,
     precision: Precision = "highest",
 ) -> optax.GradientTransformationExtraArgs:
@@ -172,6 +116,7 @@ def cayley_muon(
       momentum: as in `scale_by_tangent_muon`.
       nesterov: likewise.
       steps: likewise.
+      eps: likewise.
       max_step: as in `cayley_retraction`; at most 1.
       precision: as in `cayley_retraction`.
 
@@ -182,32 +127,7 @@ def cayley_muon(
       >>> print(jnp.linalg.svdvals(updates).round(3))
       [0.01 0.01]
     """
-    checks.learning_rate(learning_rate)
-    scaling = optax.scale_by_learning_rate(learning_rate)
-    retraction = Retraction(max_step, precision=precision)
-    chain = optax.chain(
-        scale_by_tangent_muon(momentum, nesterov, steps=steps, precision=precision),
-        scaling,
-        cayley_retraction(**retraction._asdict()),
-    )
-
-    def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, Any]:
-        kept, schedule, last = leaf_checks.chain_entries(state, 3)
-        rate, schedule = _signed_rate(scaling, schedule)
-        rule = rules.Muon(momentum, nesterov, steps, precision)
-        updates, moments, last = stages.fused(
-            rule, rate, retraction, updates, kept, last, params
-        )
-        return updates, (TangentMomentumState(*moments), schedule, last)
-
-    return optax.GradientTransformationExtraArgs(chain.init, update)
-
-
-def _signed_rate(
-    scaling: optax.GradientTransformation, state: optax.OptState
-) -> tuple[Array, optax.OptState]:
-    """What Optax's block would multiply by now, and its next state."""
-    rate, state = scaling.update(jnp.asarray(1.0), state)
-    return jnp.asarray(rate), state
+    checks.muon(momentum, nesterov, steps, eps)
+    rule = rules.Muon(momentum, nesterov, steps, eps, precision)
+    retraction = Retraction("cayley", max_step, precision=precision)
+    return transformations.fused(rule, learning_rate, retraction)

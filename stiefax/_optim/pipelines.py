@@ -11,9 +11,9 @@ from stiefax._base.linalg import Precision
 from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise, masks, parts
 from stiefax._leaves.masks import Mask
-from stiefax._optim import stages
-from stiefax._optim.blocks import cayley_retraction
-from stiefax._step.retraction import Retraction
+from stiefax._optim import rules, stages, transformations
+from stiefax._step.retraction import Retraction, Start
+from stiefax._step.retractions import Kind
 from stiefax._step.tangent import Metric
 
 
@@ -25,6 +25,7 @@ def on_manifold(
     max_step: ArrayLike = 1.0,
     iterations: int | None = None,
     precision: Precision = "highest",
+    retraction: Kind = "cayley",
 ) -> optax.GradientTransformationExtraArgs:
     """Runs any Optax optimiser, or a whole pipeline, and retracts its steps last.
 
@@ -39,6 +40,7 @@ def on_manifold(
       max_step: as in `cayley_retraction`; at most 1.
       iterations: as in `cayley_retraction`.
       precision: as in `cayley_retraction`.
+      retraction: the kind, as in `stiefax.retraction`.
 
     Examples:
       >>> import jax.numpy as jnp, optax, stiefax
@@ -52,59 +54,67 @@ def on_manifold(
     checks.transformation("optimizer", optimizer)
     checks.metric(metric)
     inner = optax.with_extra_args_support(optimizer)
-    retraction = Retraction(max_step, iterations, precision=precision)
-    final = cayley_retraction(**retraction._asdict())
+    options = Retraction(retraction, max_step, iterations, precision=precision)
+    final = transformations.last_block(options)
+    projection = rules.Projection(metric, precision)
+    given_step = rules.GivenStep(max_step, precision)
 
-    def read(params: PyTree) -> parts.Readings:
+    def read(params: PyTree) -> parts.ResolvedLayouts:
         return masks.resolve(mask, params) if jax.tree.leaves(params) else {}
 
     def init(params: PyTree) -> tuple[optax.OptState, ...]:
-        readings = read(params)
-        points, _ = parts.split(params, readings, parts.POINTS)
+        resolved = read(params)
+        points, _ = parts.split(params, resolved, parts.POINTS)
         last = final.init(points)
-        # An optimiser that keeps the parameters has to keep them on the manifold.
-        starts = {} if not readings else stages.starts(retraction, last, points)
+        # An optimiser that stores the parameters, as a schedule-free one does, has to
+        # store them on the manifold. Any gradient serves to find those points.
+        starts: dict[str, Start] = {}
+        if resolved:
+            *_, starts = stages.directions(
+                projection, points, (), points, options, last
+            )
         first = (
-            optax.EmptyState() if mask is None else parts.selection(params, readings)
+            optax.EmptyState() if mask is None else parts.selection(params, resolved)
         )
-        return first, inner.init(_as_seen(params, readings, starts)), last
+        return first, inner.init(_as_seen(params, resolved, starts)), last
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, Any]:
-        first, proposer, last = leaf_checks.chain_entries(state, 3)
+        first, inner_state, last = leaf_checks.chain_entries(state, 3)
         leaf_checks.params_given(params)
-        readings = read(params)
+        resolved = read(params)
         if mask is not None:
-            parts.check_selection(first, readings)
-        parts.check_gradients(updates, params, None if mask is None else readings)
-        points, _ = parts.split(params, readings, parts.POINTS)
-        gradients, _ = parts.split(updates, readings, parts.UNSCALED)
+            parts.check_selection(first, resolved, params)
+        parts.check_gradients(updates, params, None if mask is None else resolved)
+        points, _ = parts.split(params, resolved, parts.POINTS)
+        gradients, _ = parts.split(updates, resolved, parts.UNSCALED)
 
-        tangents, starts = stages.project(metric, retraction, gradients, last, points)
-        steps, proposer = inner.update(
-            parts.replace(updates, readings, tangents, parts.UNSCALED),
-            proposer,
-            _as_seen(params, readings, starts),
+        tangents, _, starts = stages.directions(
+            projection, gradients, (), points, options, last
+        )
+        steps, inner_state = inner.update(
+            parts.replace(updates, resolved, tangents, parts.UNSCALED),
+            inner_state,
+            _as_seen(params, resolved, starts),
             **extra_args,
         )
-        proposed, rest = parts.split(steps, readings, parts.POINTS)
-        changes, last = stages.retract(retraction, proposed, last, points, starts)
-
-        changes = parts.leaf_updates(params, readings, changes)
-        changes = trees.by_path(leafwise.as_updates(changes, updates, params))
-        return trees.rebuild(updates, changes | trees.by_path(rest)), (
-            first,
-            proposer,
-            last,
+        proposed, rest = parts.split(steps, resolved, parts.POINTS)
+        changes, _, last = stages.updates(
+            given_step, proposed, (), points, options, last, starts=starts
         )
+
+        changes = parts.leaf_updates(params, resolved, changes)
+        changes = trees.by_path(leafwise.as_updates(changes, updates, params))
+        updates = trees.rebuild(updates, changes | trees.by_path(rest))
+        return updates, (first, inner_state, last)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _as_seen(
-    params: PyTree, readings: parts.Readings, starts: dict[str, stages.Start]
+    params: PyTree, resolved: parts.ResolvedLayouts, starts: dict[str, Start]
 ) -> PyTree:
     """The parameters, with each selected leaf as the point that it stands for."""
     points = {path: start.point for path, start in starts.items()}
-    return parts.replace(params, readings, points, parts.POINTS)
+    return parts.replace(params, resolved, points, parts.POINTS)

@@ -1,218 +1,149 @@
-"""The passes that take a tree down to matrices and back, for blocks and optimisers.
+"""The two passes over a tree: to a rule's directions, or on through a retraction."""
 
-Each public function checks the trees and rebuilds them. Its private partner is what
-happens to one batch of tall matrices in between.
-"""
-
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
-from stiefax._base import leaf_checks, linalg, trees
+from stiefax._base import linalg
 from stiefax._base.trees import PyTree
-from stiefax._leaves import half, leafwise
+from stiefax._leaves import fields, half, leafwise
 from stiefax._leaves.leafwise import Leaves
-from stiefax._optim.states import CayleyRetractionState
-from stiefax._step import repair, rules
-from stiefax._step.cayley import Stepped
-from stiefax._step.retraction import Retraction
-from stiefax._step.rules import Moments, Rule
-from stiefax._step.tangent import Metric, split
+from stiefax._leaves.roles import Role
+from stiefax._optim.rules import Rule
+from stiefax._optim.states import RETRACTION_ROLES, CayleyRetractionState
+from stiefax._step import repair
+from stiefax._step.retraction import Retraction, Start
+
+_START_ROLES = Start(point=Role.MATRIX, drift=Role.NUMBER)  # type: ignore[arg-type]
 
 
-class Start(NamedTuple):
-    """The point on the manifold that a leaf stands for, and the drift it had."""
-
-    point: Array
-    drift: Array
-
-
-def direct(
-    rule: Rule, gradients: PyTree, moments: Sequence[PyTree], params: PyTree
-) -> tuple[PyTree, list[PyTree]]:
-    """A rule's directions, and its new moments."""
-    points, given = leafwise.points_and_gradients(params, gradients)
-    results = leafwise.map_matrices(
-        _direct, points, given, _moments_by_path(moments, points), rule=rule
-    )
-    directions, new = leafwise.unzip(results, 2)
-    return leafwise.as_updates(directions, gradients, params), _rebuild(moments, new)
-
-
-def _direct(
-    leaf: Array, gradient: Array, moments: Moments, rule: Rule
-) -> tuple[Array, Moments]:
-    tolerance = repair.tolerance(leaf, rule.precision)
-    point, _ = repair.mend(linalg.widen(leaf), tolerance)
-    tangent, factor, moments = rule(point, gradient, moments)
-    return linalg.scale(factor, tangent.vector), moments
-
-
-def fused(
+def directions(
     rule: Rule,
-    rate: Array,
-    retraction: Retraction,
     gradients: PyTree,
-    moments: Sequence[PyTree],
-    state: CayleyRetractionState,
+    state: Any,
     params: PyTree,
-) -> tuple[PyTree, list[PyTree], CayleyRetractionState]:
-    """`direct`, the rate and `retract` in one pass."""
+    retraction: Retraction | None = None,
+    retraction_state: CayleyRetractionState | None = None,
+) -> tuple[Leaves, Any, dict[str, Start]]:
+    """Applies a rule at the points on the manifold that the leaves stand for.
+
+    Given a retraction and its state, those are the very points that it will step from.
+
+    Returns:
+      The directions by path, in at least single precision; the rule's next state; and
+      the points, for `updates`.
+    """
     points, given = leafwise.points_and_gradients(params, gradients)
     results = leafwise.map_matrices(
-        _fused,
+        _direction_of_leaf,
         points,
         given,
-        _moments_by_path(moments, points),
-        _state_by_path(state, points),
+        fields.by_leaf(rule.roles, state, points),
+        dict.fromkeys(points)
+        if retraction_state is None
+        else fields.by_leaf(RETRACTION_ROLES, retraction_state, points),
+        takes=(Role.MATRIX, rule.roles, retraction_state and RETRACTION_ROLES),
+        gives=(Role.MATRIX, rule.roles, _START_ROLES),
         rule=rule,
-        rate=rate,
+        count=fields.next_count(rule.roles, state),
         retraction=retraction,
     )
-    changes, new_moments, new_state = leafwise.unzip(results, 3)
+    found, new_state, starts = leafwise.unzip(results, 3)
+    return found, fields.joined(rule.roles, state, new_state), starts
+
+
+def _direction_of_leaf(
+    leaf: Array,
+    gradient: Array,
+    state: Any,
+    retraction_state: CayleyRetractionState,
+    rule: Rule,
+    count: Array | None,
+    retraction: Retraction | None,
+) -> tuple[Array, Any, Start]:
+    if retraction is None:
+        tolerance = repair.tolerance(leaf, rule.precision)
+        start = Start(*repair.reorthonormalize(linalg.widen(leaf), tolerance))
+    else:
+        start = _start_of_leaf(leaf, retraction_state, retraction)
+    proposal = rule(start.point, gradient, state, count)
+    return linalg.scale(proposal.factor, proposal.tangent.vector), proposal.state, start
+
+
+def updates(
+    rule: Rule,
+    gradients: PyTree,
+    state: Any,
+    params: PyTree,
+    retraction: Retraction,
+    retraction_state: CayleyRetractionState,
+    rate: ArrayLike = 1.0,
+    starts: dict[str, Start] | None = None,
+) -> tuple[PyTree, Any, CayleyRetractionState]:
+    """Applies a rule, multiplies by a signed rate and retracts, in one pass.
+
+    Returns:
+      The updates, and the next states of the rule and of the retraction.
+    """
+    points, given = leafwise.points_and_gradients(params, gradients)
+    results = leafwise.map_matrices(
+        _update_of_leaf,
+        points,
+        given,
+        fields.by_leaf(rule.roles, state, points),
+        fields.by_leaf(RETRACTION_ROLES, retraction_state, points),
+        starts or dict.fromkeys(points),
+        takes=(
+            Role.MATRIX,
+            rule.roles,
+            RETRACTION_ROLES,
+            _START_ROLES if starts else None,
+        ),
+        gives=(Role.MATRIX, rule.roles, RETRACTION_ROLES),
+        rule=rule,
+        count=fields.next_count(rule.roles, state),
+        retraction=retraction,
+        rate=rate,
+    )
+    changes, new_state, new_retraction_state = leafwise.unzip(results, 3)
     return (
         leafwise.as_updates(changes, gradients, params),
-        _rebuild(moments, new_moments),
-        CayleyRetractionState(*_rebuild(state, new_state)),
+        fields.joined(rule.roles, state, new_state),
+        fields.joined(RETRACTION_ROLES, retraction_state, new_retraction_state),
     )
 
 
-def _fused(
+def _update_of_leaf(
     leaf: Array,
     gradient: Array,
-    moments: Moments,
-    state: CayleyRetractionState,
-    rule: Rule,
-    rate: Array,
-    retraction: Retraction,
-) -> tuple[Array, Moments, CayleyRetractionState]:
-    start = _start(leaf, state, retraction)
-    tangent, factor, moments = rule(start.point, gradient, moments)
-    rate = linalg.real_scalar(rate, leaf) * factor
-    stepped = retraction.step(start.point, tangent, rate)
-    change, state = _arrive(leaf, state, start, stepped)
-    return change, moments, state
-
-
-def starts(
-    retraction: Retraction, state: CayleyRetractionState, params: PyTree
-) -> dict[str, Start]:
-    points = leafwise.matrices(params)
-    by_path = _state_by_path(state, points)
-    return leafwise.map_matrices(_start, points, by_path, retraction=retraction)
-
-
-def project(
-    metric: Metric,
-    retraction: Retraction,
-    gradients: PyTree,
-    state: CayleyRetractionState,
-    params: PyTree,
-) -> tuple[PyTree, dict[str, Start]]:
-    """Tangent gradients in full precision, and the starts that `retract` must use."""
-    points, given = leafwise.points_and_gradients(params, gradients)
-    results = leafwise.map_matrices(
-        _project,
-        points,
-        given,
-        _state_by_path(state, points),
-        metric=metric,
-        retraction=retraction,
-    )
-    tangents, starts = leafwise.unzip(results, 2)
-    return trees.rebuild(gradients, tangents), starts
-
-
-def _project(
-    leaf: Array,
-    gradient: Array,
-    state: CayleyRetractionState,
-    metric: Metric,
-    retraction: Retraction,
-) -> tuple[Array, Start]:
-    start = _start(leaf, state, retraction)
-    return split(start.point, gradient, metric, retraction.precision).vector, start
-
-
-def retract(
-    retraction: Retraction,
-    steps: PyTree,
-    state: CayleyRetractionState,
-    params: PyTree,
-    starts: dict[str, Start] | None = None,
-) -> tuple[PyTree, CayleyRetractionState]:
-    """The updates that take the leaves along any steps."""
-    points, given = leafwise.points_and_gradients(params, steps)
-    results = leafwise.map_matrices(
-        _retract,
-        points,
-        given,
-        _state_by_path(state, points),
-        starts or dict.fromkeys(points),
-        retraction=retraction,
-    )
-    changes, new = leafwise.unzip(results, 2)
-    updates = leafwise.as_updates(changes, steps, params)
-    return updates, CayleyRetractionState(*_rebuild(state, new))
-
-
-def _retract(
-    leaf: Array,
-    step: Array,
-    state: CayleyRetractionState,
+    state: Any,
+    retraction_state: CayleyRetractionState,
     start: Start | None,
+    rule: Rule,
+    count: Array | None,
     retraction: Retraction,
-) -> tuple[Array, CayleyRetractionState]:
-    start = start or _start(leaf, state, retraction)
-    rule = rules.GivenStep(retraction.max_step, retraction.precision)
-    tangent, factor, _ = rule(start.point, step, ())
-    stepped = retraction.step(start.point, tangent, factor)
-    stepped = stepped._replace(capped=stepped.capped | (jnp.asarray(factor) < 1))
-    return _arrive(leaf, state, start, stepped)
-
-
-def _start(leaf: Array, state: CayleyRetractionState, retraction: Retraction) -> Start:
-    point = half.precise(leaf, state.float32_copy, state.size, state.drift)
-    return Start(*retraction.start(point))
-
-
-def _arrive(
-    leaf: Array, state: CayleyRetractionState, start: Start, stepped: Stepped
-) -> tuple[Array, CayleyRetractionState]:
-    # Aiming from the leaf, not from its copy, keeps rounding from adding up.
-    return stepped.point - linalg.widen(leaf), CayleyRetractionState(
-        size=stepped.size,
+    rate: ArrayLike,
+) -> tuple[Array, Any, CayleyRetractionState]:
+    start = start or _start_of_leaf(leaf, retraction_state, retraction)
+    proposal = rule(start.point, gradient, state, count)
+    rate = linalg.real_scalar(rate, leaf) * proposal.factor
+    step = retraction.step(start.point, proposal.tangent, rate)
+    capped = jnp.logical_or(step.capped, proposal.shortened)
+    retraction_state = CayleyRetractionState(
+        size=step.size,
         drift=start.drift,
-        capped=state.capped + stepped.capped.astype(state.capped.dtype),
-        float32_copy=None if state.float32_copy is None else stepped.point,
+        capped=retraction_state.capped + capped.astype(retraction_state.capped.dtype),
+        float32_copy=None if retraction_state.float32_copy is None else step.point,
     )
+    # The update leads from the leaf, not from its float32 copy, so the rounding errors
+    # of a half-precision leaf do not add up.
+    return step.point - linalg.widen(leaf), proposal.state, retraction_state
 
 
-def _moments_by_path(moments: Sequence[PyTree], points: Leaves) -> dict[str, Moments]:
-    """The first moment is shaped like the leaves; any other has a number a matrix."""
-    fields = [
-        leafwise.state_leaves(moment, points, per_matrix=index > 0)
-        for index, moment in enumerate(moments)
-    ]
-    return {path: tuple(field[path] for field in fields) for path in points}
-
-
-def _state_by_path(
-    state: CayleyRetractionState, points: Leaves
-) -> dict[str, CayleyRetractionState]:
-    capped = leafwise.state_leaves(state.capped, points, per_matrix=True)
-    sizes, drifts, _, copies = map(trees.by_path, state)
-    leaf_checks.copies_match(copies, points)
-    return {
-        path: CayleyRetractionState(
-            sizes[path], drifts[path], capped[path], copies.get(path)
-        )
-        for path in points
-    }
-
-
-def _rebuild(fields: Sequence[PyTree], rows: dict[str, Any]) -> list[PyTree]:
-    """Trees like a state's fields, from a tuple of new values for each path."""
-    return list(map(leafwise.as_state, leafwise.unzip(rows, len(fields)), fields))
+def _start_of_leaf(
+    leaf: Array, state: CayleyRetractionState, retraction: Retraction
+) -> Start:
+    point = half.precise(leaf, state.float32_copy, state.size, state.drift)
+    return retraction.start(point)

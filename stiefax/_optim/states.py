@@ -9,8 +9,13 @@ from jax import Array
 
 from stiefax._base import linalg, trees
 from stiefax._base.trees import PyTree
-from stiefax._leaves import half, leafwise
+from stiefax._leaves import leafwise
 from stiefax._leaves.leafwise import Leaves
+from stiefax._leaves.roles import Role
+
+# The error for each column that passes without a warning. Other libraries' orthogonal
+# initialisers leave about 1e-6 in float32, and a matrix that never was orthonormal 0.1.
+_INITIALIZER_ERROR = 1e-4
 
 
 class TangentMomentumState(NamedTuple):
@@ -36,22 +41,9 @@ class CayleyRetractionState(NamedTuple):
     float32_copy: PyTree
 
 
-def adam_state(params: PyTree) -> ScaleByTangentAdamState:
-    return ScaleByTangentAdamState(
-        count=jnp.zeros((), jnp.int32),
-        mu=leafwise.zeros(params),
-        nu=leafwise.zeros_per_matrix(params),
-    )
-
-
-def retraction_state(params: PyTree, repair: bool) -> CayleyRetractionState:
-    warn_if_off_manifold(leafwise.matrices(params), repair)
-    return CayleyRetractionState(
-        size=leafwise.zeros_per_matrix(params),
-        drift=leafwise.zeros_per_matrix(params),
-        capped=leafwise.zeros_per_matrix(params, counts=True),
-        float32_copy=half.copies(params),
-    )
+RETRACTION_ROLES = CayleyRetractionState(
+    size=Role.NUMBER, drift=Role.NUMBER, capped=Role.COUNTER, float32_copy=Role.COPY
+)
 
 
 def _rough_error(point: Array) -> Array:
@@ -60,13 +52,15 @@ def _rough_error(point: Array) -> Array:
 
 
 def warn_if_off_manifold(points: Leaves, repair: bool) -> None:
+    """Warns of each leaf whose values are known, and are not orthonormal."""
     for path, point in points.items():
         if isinstance(point, jax.core.Tracer | jax.ShapeDtypeStruct):
             continue
-        # One leaf at a time: too many collectives in flight hang a CPU's devices.
-        (errors,) = leafwise.map_matrices(_rough_error, {"": point}).values()
-        error = jnp.max(errors)
-        limit = max(1e-4, 2 * linalg.epsilon(point)) * min(point.shape[-2:]) ** 0.5
+        # One leaf at a time, since many collectives in flight can hang CPU devices.
+        errors = leafwise.map_matrices(_rough_error, {"": point}, gives=Role.NUMBER)
+        error = jnp.max(errors[""])
+        allowed = max(_INITIALIZER_ERROR, 2 * linalg.epsilon(point))
+        limit = allowed * min(point.shape[-2:]) ** 0.5
         if not isinstance(error, jax.core.Tracer) and not float(error) <= limit:
             # An update in half precision has too few digits for a long move.
             updates = "two updates" if linalg.is_half(point.dtype) else "update"
@@ -75,5 +69,5 @@ def warn_if_off_manifold(points: Leaves, repair: bool) -> None:
                 f"{trees.describe(path, point)} as a matrix and starts off the "
                 f"manifold: its orthogonality error is {float(error):.2g}. {outcome}"
                 "To start on it, use stiefax.orthonormalize(params, mask).",
-                stacklevel=4,
+                stacklevel=3,
             )

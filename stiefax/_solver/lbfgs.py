@@ -13,6 +13,7 @@ from stiefax._base import checks, leaf_checks, trees
 from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise, parts
 from stiefax._leaves.masks import Mask
+from stiefax._leaves.roles import Role
 from stiefax._optim import states
 from stiefax._solver import iteration
 from stiefax._solver.problem import Position, Problem
@@ -71,7 +72,7 @@ def cayley_lbfgs(
             value=jnp.full((), jnp.inf, problem.dtype),
             grad=optax.tree.zeros_like(params),
             memory=iteration.start(problem, point, memory_size),
-            selection=parts.selection(params, problem.readings),
+            selection=parts.selection(params, problem.resolved),
         )
 
     def update(
@@ -90,7 +91,7 @@ def cayley_lbfgs(
                 "value=value, grad=grad, value_fn=loss), or use stiefax.minimize."
             )
         problem = Problem(params, mask)
-        parts.check_selection(state.selection, problem.readings)
+        parts.check_selection(state.selection, problem.resolved, params)
         parts.check_gradients(updates, params, None)
         named = inspect.signature(value_fn).parameters.keys() & extra_args.keys()
         loss = functools.partial(value_fn, **{name: extra_args[name] for name in named})
@@ -105,7 +106,10 @@ def cayley_lbfgs(
 
         # What was known at a point off the manifold is of no use on it.
         mended, disturbed = leafwise.unzip(
-            leafwise.map_matrices(_mend, problem.selected(point)), 2
+            leafwise.map_matrices(
+                _mend, problem.selected(point), gives=(Role.MATRIX, Role.NUMBER)
+            ),
+            2,
         )
         unknown = here._replace(
             point=point | mended, value=jnp.full_like(here.value, jnp.inf)
@@ -133,5 +137,5 @@ def cayley_lbfgs(
 
 def _mend(point: Array) -> tuple[Array, Array]:
     tolerance = repair.tolerance(point, "highest")
-    mended, drift = repair.mend(point, tolerance)
+    mended, drift = repair.reorthonormalize(point, tolerance)
     return mended, drift > tolerance

@@ -29,7 +29,7 @@ class Problem:
     """The selected leaves are read as matrices without their scale."""
 
     def __init__(self, params: PyTree, mask: Mask) -> None:
-        self.readings = masks.resolve(mask, params)
+        self.resolved = masks.resolve(mask, params)
         leaves = trees.by_path(params)
         for path, leaf in leaves.items():
             leaf_checks.solver_leaf(path, leaf)
@@ -40,15 +40,15 @@ class Problem:
 
     def flatten(self, tree: PyTree, power: int) -> Leaves:
         selected, rest = parts.split(
-            jax.tree.map(jnp.asarray, tree), self.readings, power
+            jax.tree.map(jnp.asarray, tree), self.resolved, power
         )
         return leafwise.matrices(selected) | trees.by_path(rest)
 
     def unflatten(self, leaves: Leaves, power: int) -> PyTree:
-        return parts.replace(self._params, self.readings, leaves, power)
+        return parts.replace(self._params, self.resolved, leaves, power)
 
     def selected(self, leaves: Leaves) -> Leaves:
-        return {path: leaves[path] for path in self.readings}
+        return {path: leaves[path] for path in self.resolved}
 
     def evaluate(self, loss: Callable[[PyTree], Any], point: Leaves) -> Position:
         def checked(point: Leaves) -> Array:

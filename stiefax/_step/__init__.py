@@ -1,1 +1,1 @@
-"""The maths of a step, on batches of tall matrices, in the letters of docs/maths.md."""
+"""The maths of a step, on batches of tall matrices. The letters are docs/maths.md's."""

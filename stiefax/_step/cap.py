@@ -1,7 +1,9 @@
-"""The cap on a step's size, ‖DᴴD‖_F^½ for the tangent step D = c·π(Z).
+"""The cap on the size of a step D = c·π(Z), which is ‖DᴴD‖_F^½.
 
-That size is known only after a large product, which must neither overflow nor lose a
-short step in rounding. So a step that may be too long is measured at a trial rate.
+The size is known only once the Gram matrix of the step has been formed. At the rate c
+that the user asked for, that product could overflow. So a step that may exceed the cap
+is first scaled to a size of about 1 (`prescale`). After the product, `limit` gives the
+factor from that prescaled step to the one that is taken.
 """
 
 from typing import NamedTuple
@@ -10,53 +12,72 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from stiefax._base import linalg
+from stiefax._base import linalg, xla
 from stiefax._base.linalg import norm_at_any_scale
-from stiefax._step.tangent import NORMAL_ULPS, Tangent
+from stiefax._step.tangent import NORMAL_ROUNDING_EPSILONS, Tangent
 
 
-class Trial(NamedTuple):
-    """A rate for each matrix, and what is known of its step without a product."""
+class Prescaling(NamedTuple):
+    """For each matrix, a rate at which its step can be measured safely.
+
+    Attributes:
+      rate: the prescaled step is this times π(Z).
+      requested: the rate that the user asked for, divided by `rate`.
+      cap: the largest size allowed, or the largest float where the step is too short
+        to reach the cap.
+      least_size: a lower bound on the prescaled step's size, from its Frobenius norm.
+      greatest_size: the upper bound.
+      normal_size: ‖rate·sym(XᴴZ)‖_F, or 0 for a square matrix, whose tangent vector
+        holds no rounding error of the normal component.
+    """
 
     rate: Array
-    wanted: Array  # The rate that was asked for, in units of this one.
-    cap: Array  # Out of reach where it cannot bind.
+    requested: Array
+    cap: Array
     least_size: Array
     greatest_size: Array
-    normal_size: Array  # ‖c·sym(XᴴZ)‖_F, or 0 where it does no harm.
+    normal_size: Array
 
 
-def trial(tangent: Tangent, rate: Array, cap: Array) -> Trial:
+def prescale(tangent: Tangent, rate: Array, cap: Array) -> Prescaling:
     tangent = jax.lax.stop_gradient(tangent)
     length = norm_at_any_scale(tangent.vector)
-    is_square = tangent.outside is None
+    is_square = tangent.complement is None
     normal = jnp.zeros_like(length) if is_square else norm_at_any_scale(tangent.normal)
-    noise = NORMAL_ULPS * linalg.epsilon(length) * normal
-    least = jnp.maximum(length / tangent.turn.shape[-1] ** 0.25, noise)
-    greatest = jnp.maximum(length, noise)
+    # A tangent vector below its own rounding error is treated as that long. Otherwise
+    # the prescaling would magnify the error into a step.
+    rounding = NORMAL_ROUNDING_EPSILONS * linalg.epsilon(length) * normal
+    # With p singular values, the size lies between ‖D‖_F/p^¼ and ‖D‖_F.
+    least = jnp.maximum(length / tangent.skew.shape[-1] ** 0.25, rounding)
+    greatest = jnp.maximum(length, rounding)
 
-    limit = jnp.finfo(rate.dtype).max
-    rate = jnp.clip(rate, -limit, limit)
-    may_bind = jnp.abs(rate) * greatest > cap
-    # In units of the cap, but no longer than it takes to reach a size of 1.
-    measurable = jnp.sign(rate) * jnp.minimum(jnp.abs(rate) / cap, 1 / least)
-    measurable = jax.lax.stop_gradient(jnp.where(may_bind, measurable, 1))
-    chosen = jnp.where(may_bind, measurable, rate)
-    return Trial(
+    largest_float = jnp.finfo(rate.dtype).max
+    rate = jnp.clip(rate, -largest_float, largest_float)
+    may_exceed = jnp.abs(rate) * greatest > cap
+    # Dividing by the cap lifts a tiny cap's step above the Gram matrix's rounding.
+    safe_rate = jnp.sign(rate) * jnp.minimum(jnp.abs(rate) / cap, 1 / least)
+    safe_rate = jax.lax.stop_gradient(jnp.where(may_exceed, safe_rate, 1))
+    chosen = xla.computed_once(jnp.where(may_exceed, safe_rate, rate))
+    return Prescaling(
         chosen,
-        jnp.where(may_bind, rate / measurable, 1),
-        jnp.where(may_bind, cap, limit),
+        jnp.where(may_exceed, rate / safe_rate, 1),
+        jnp.where(may_exceed, cap, largest_float),
         *(jnp.abs(chosen) * bound for bound in (least, greatest, normal)),
     )
 
 
-def apply(trial: Trial, squared_size: Array) -> tuple[Array, Array, Array]:
-    """The factor from the trial step to the true one, its size, and if it is capped."""
+def limit(prescaling: Prescaling, squared_size: Array) -> tuple[Array, Array, Array]:
+    """Applies the cap, given the squared size of the prescaled step.
+
+    Returns:
+      The factor k from the prescaled step to the final one, the final step's size,
+      and whether the cap shortened it.
+    """
     size = linalg.safe_sqrt(squared_size)
-    # The bounds only mend rounding, so they have no say in the derivative.
-    bounded = jnp.clip(size, trial.least_size, trial.greatest_size)
+    # The bounds only correct rounding errors, so they stay out of the derivative.
+    bounded = jnp.clip(size, prescaling.least_size, prescaling.greatest_size)
     size += jax.lax.stop_gradient(bounded - size)
-    capped = trial.wanted * size > trial.cap
-    allowed = jnp.where(capped, trial.cap, 1) / jnp.where(capped, size, 1)
-    factor = jnp.where(capped, allowed, trial.wanted)
+    capped = prescaling.requested * size > prescaling.cap
+    allowed = jnp.where(capped, prescaling.cap, 1) / jnp.where(capped, size, 1)
+    factor = xla.computed_once(jnp.where(capped, allowed, prescaling.requested))
     return factor, factor * size, capped

@@ -5,24 +5,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from stiefax._base import linalg
-from stiefax._base.linalg import inner, matmul, scale
-from stiefax._step import series
-from stiefax._step.orthogonalize import polished
-from stiefax._step.tangent import split
+from stiefax._step import orthogonalize
+from stiefax._step.retractions import cayley
+from stiefax._step.tangent import decompose
 
 
 def at(point: Array, direction: Array, distance: Array) -> tuple[Array, Array]:
     """The point at this distance along a direction's curve, and the velocity there."""
-    _, turn, outside, _ = split(point, direction)
+    tangent = decompose(point, direction)
 
     def follow(distance: Array) -> Array:
-        ratio = scale(distance / 2, turn)
-        if outside is None:
-            return point + matmul(point, 2 * series.solve(ratio))
-        ratio -= scale(distance**2 / 4, inner(outside, outside))
-        straight = point + scale(distance, outside)
-        return straight + matmul(point + straight, series.solve(ratio))
+        return point + cayley.bare_displacement(point, tangent.scaled(distance))
 
     distance = linalg.real_scalar(distance, point)
     moved, velocity = jax.jvp(follow, (distance,), (jnp.ones_like(distance),))
-    return polished(moved), velocity
+    return orthogonalize.newton_schulz_step(moved), velocity

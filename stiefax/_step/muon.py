@@ -1,7 +1,11 @@
 """Steepest descent in the spectral norm: D = sign(K)X, where K = skew(MXᴴ).
 
-K is n×n. But with M = XA + B and B = QR, it acts on the columns of X and Q as the
-2p×2p matrix [[A, −Rᴴ/2], [R/2, 0]], whose sign a polynomial iteration finds.
+A polynomial iteration finds the sign of the smallest matrix that represents K:
+
+- For square X, that is the p×p skew part A of M = XA + B.
+- For n < 2p, it is the n×n matrix K itself.
+- Otherwise, with B = QR, K acts on the columns of X and Q as the 2p×2p matrix
+  [[A, −Rᴴ/2], [R/2, 0]].
 """
 
 import jax
@@ -9,78 +13,109 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
+from jax.typing import ArrayLike
 
 from stiefax._base import linalg
 from stiefax._base.linalg import Precision, adjoint, inner, matmul, scale
-from stiefax._step.tangent import NORMAL_ULPS, Tangent
+from stiefax._step.tangent import NORMAL_ROUNDING_EPSILONS, Tangent, decompose
 
-# Each is the ax + bx³ + cx⁵ that takes [least, 1.05] highest without passing 1, by a
-# linear program. The margin above 1 absorbs rounding. Further steps repeat the first.
+# Row (a, b, c) is the polynomial ax + bx³ + cx⁵ whose minimum over [least, 1.05] is
+# highest while its maximum stays at 1, found by a linear program. The margin above 1
+# absorbs rounding. A longer iteration starts by repeating the first row.
 _QUINTICS = np.array(
     [
-        (4.03277, -10.75501, 7.22087),  # from 0.006
-        (3.96666, -10.26283, 6.82883),  # from 0.024
-        (3.70509, -8.46347, 5.41196),  # from 0.096
-        (2.89769, -4.25398, 2.25807),  # from 0.35
-        (1.99622, -1.49691, 0.49898),  # from 0.84, to 0.998
+        (4.03277, -10.75501, 7.22087),  # least = 0.006
+        (3.96666, -10.26283, 6.82883),  # least = 0.024
+        (3.70509, -8.46347, 5.41196),  # least = 0.096
+        (2.89769, -4.25398, 2.25807),  # least = 0.35
+        (1.99622, -1.49691, 0.49898),  # least = 0.84, which it takes to 0.998
     ]
 )
-# Several times the rounding of a Gram matrix of equal entries.
-_SHIFT_ULPS = 1024
+# Added to the diagonal of a Gram matrix, so that Cholesky's method succeeds at any
+# rank. It is several times the rounding error of a Gram matrix of equal entries, which
+# a product sums in runs of a few hundred.
+_SHIFT_EPSILONS = 1024
 
 
 def steepest(
-    point: Array, tangent: Tangent, steps: int, precision: Precision
+    point: Array,
+    momentum: Tangent,
+    steps: int | Array,
+    eps: ArrayLike,
+    precision: Precision,
 ) -> Tangent:
-    """The tangent of spectral norm 1 that has most in common with this one."""
-    # ‖K‖_F is at most this length. What rounding left of a normal part is no direction.
-    length = linalg.norm_at_any_scale(tangent.vector)
-    dropped = linalg.norm_at_any_scale(tangent.normal)
-    is_noise = length <= NORMAL_ULPS * linalg.epsilon(length) * dropped
-    unit = jnp.where(is_noise, 0, 1 / jnp.where(is_noise, 1, length))
-    turn = scale(unit, tangent.turn)
-    if tangent.outside is None:
-        turn = _sign(turn, steps, precision)
-        return Tangent(matmul(point, turn, precision), turn, None, linalg.sym(turn))
+    """The tangent vector of spectral norm 1 that is best aligned with the momentum."""
+    # The iteration needs singular values of at most 1, and ‖K‖_F ≤ ‖M‖_F.
+    length = linalg.norm_at_any_scale(momentum.vector)
+    # Below this, entries that matter underflow, and the length is no longer a bound.
+    limits = jnp.finfo(length.dtype)
+    eps = jnp.maximum(linalg.real_scalar(eps, point), limits.tiny / limits.eps)
+    # The rounding error of a removed normal component is no direction to follow.
+    normal = linalg.norm_at_any_scale(momentum.normal)
+    is_rounding = length <= NORMAL_ROUNDING_EPSILONS * linalg.epsilon(length) * normal
+    unit = jnp.where(is_rounding, 0, 1 / jnp.where(is_rounding, 1, length + eps))
+    momentum = momentum.scaled(unit)
 
-    # Two passes resolve B's small singular values, which one Gram matrix would lose.
-    outside = scale(unit, tangent.outside)
-    first, inverse = _triangle(outside)
-    outside = matmul(outside, inverse)
-    outside -= matmul(point, inner(point, outside))
-    second, inverse = _triangle(outside)
+    rows, columns = point.shape[-2:]
+    if momentum.complement is None:
+        skew = _sign(momentum.skew, steps, precision)
+        return Tangent(matmul(point, skew, precision), skew, None, linalg.sym(skew))
+    if rows < 2 * columns:
+        generator = linalg.skew(matmul(momentum.vector, adjoint(point)))
+        direction = matmul(_sign(generator, steps, precision), point, precision)
+        return decompose(point, direction, precision=precision)
+    return _in_subspace(point, momentum.skew, momentum.complement, steps, precision)
+
+
+def _in_subspace(
+    point: Array,
+    skew: Array,
+    complement: Array,
+    steps: int | Array,
+    precision: Precision,
+) -> Tangent:
+    """sign(K)X, computed in the 2p-dimensional span of X and B."""
+    # Cholesky QR twice: one Gram matrix alone would lose B's small singular values.
+    first, inverse = _cholesky_factor(complement)
+    basis = matmul(complement, inverse)
+    basis -= matmul(point, inner(point, basis))
+    second, inverse = _cholesky_factor(basis)
 
     half = matmul(second, first) / 2
-    generator = jnp.block([[turn, -adjoint(half)], [half, jnp.zeros_like(turn)]])
-    columns = point.shape[-1]
-    turn, across = jnp.split(_sign(generator, steps, precision)[..., :columns], 2, -2)
-    # At a low rank this factor is large. It then leaves rounding along X, as a normal
-    # part of its size would, and the step must know.
-    across = matmul(inverse, across)
-    outside = matmul(outside, across)
-    return Tangent(matmul(point, turn, precision) + outside, turn, outside, across)
+    generator = jnp.block([[skew, -adjoint(half)], [half, jnp.zeros_like(skew)]])
+    sign = _sign(generator, steps, precision)
+    skew, of_basis = jnp.split(sign[..., : point.shape[-1]], 2, axis=-2)
+    of_basis = matmul(inverse, of_basis)
+    complement = matmul(basis, of_basis)
+    # If B has a low rank, `of_basis` is large, and the product above leaves as much
+    # rounding error along X as a normal component of that size would. Reporting it as
+    # one makes the retraction correct for it.
+    vector = matmul(point, skew, precision) + complement
+    return Tangent(vector, skew, complement, normal=of_basis)
 
 
-def _triangle(matrix: Array) -> tuple[Array, Array]:
+def _cholesky_factor(matrix: Array) -> tuple[Array, Array]:
     """The R of QR and its inverse, as if tiny rows had been added to give full rank."""
     gram = inner(matrix, matrix)
     identity = jnp.broadcast_to(linalg.identity_like(gram), gram.shape)
-    shift = _SHIFT_ULPS * linalg.epsilon(gram)
+    shift = _SHIFT_EPSILONS * linalg.epsilon(gram)
     triangle = adjoint(jnp.linalg.cholesky(gram + shift * identity))
     return triangle, solve_triangular(triangle, identity)
 
 
-def _sign(generator: Array, steps: int, precision: Precision) -> Array:
+def _sign(generator: Array, steps: int | Array, precision: Precision) -> Array:
     """Takes a skew matrix's singular values from (0, 1] towards 1."""
+    quintics = jnp.asarray(_QUINTICS, linalg.real_dtype(generator.dtype))
 
-    def step(matrix: Array, quintic: Array) -> tuple[Array, None]:
+    def advance(index: Array, matrix: Array) -> Array:
+        row = jnp.maximum(index - steps + len(quintics), 0)
+        linear, cubic, quintic = quintics[row]
+        # For a skew matrix, the square has the eigenvalues −x².
         square = matmul(matrix, matrix, precision)
-        factor = scale(quintic[2], matmul(square, square, precision))
-        factor -= scale(quintic[1], square)
-        # Rounding would otherwise add real eigenvalues, and those grow without bound.
-        grown = scale(quintic[0], matrix) + matmul(matrix, factor, precision)
-        return linalg.skew(grown), None
+        factor = scale(quintic, matmul(square, square, precision))
+        factor -= scale(cubic, square)
+        matrix = scale(linear, matrix) + matmul(matrix, factor, precision)
+        # Rounding would otherwise add real eigenvalues, which grow without bound.
+        return linalg.skew(matrix)
 
-    rows = np.maximum(np.arange(-steps, 0) + len(_QUINTICS), 0)
-    quintics = jnp.asarray(_QUINTICS[rows], linalg.real_dtype(generator.dtype))
-    return jax.lax.scan(step, generator, quintics)[0]
+    return jax.lax.fori_loop(0, steps, advance, generator)

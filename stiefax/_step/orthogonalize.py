@@ -9,8 +9,11 @@ from jax.typing import ArrayLike
 from stiefax._base import gram, linalg
 from stiefax._base.linalg import adjoint, identity_like, inner, matmul, scale, widen
 
-# A pivot of fewer units of rounding than this is noise, not a direction.
-_NOISE_ULPS = 16
+# A factorisation's own error is a few machine epsilons of the largest entry. A pivot
+# or an eigenvalue below this many is taken for zero.
+_NOISE_EPSILONS = 16
+# How many derivatives of the polar factor are exact. Second derivatives of an update
+# are promised, and one more costs only another iteration of a loop.
 _POLAR_DERIVATIVES = 3
 
 
@@ -37,7 +40,8 @@ def gram_schmidt(vectors: ArrayLike) -> Array:
        [ 0.8 -0.6]]
     """
     vectors = _checked(vectors)
-    # Q does not depend on the columns' lengths, so none need overflow or vanish.
+    # Q does not depend on the columns' lengths. Normalising each one keeps its squares
+    # from overflowing or underflowing.
     columns = widen(vectors).mT[..., None]
     unit = scale(1 / linalg.largest_entry(columns), columns)[..., 0].mT
     return _orthonormal_basis(unit).astype(vectors.dtype)
@@ -49,17 +53,18 @@ def polar_factor(vectors: ArrayLike) -> Array:
     return _polar_factor(widen(vectors)).astype(vectors.dtype)
 
 
-def polished(matrix: Array) -> Array:
-    """One Newton–Schulz turn, which removes a factorisation's rounding."""
+def newton_schulz_step(matrix: Array) -> Array:
+    """X − X(XᴴX − I)/2, which removes the rounding errors of a factorisation."""
     return matrix - matmul(matrix, gram.error(matrix) / 2)
 
 
 def polar_derivative(polar: Array, matrix: Array, change: Array) -> tuple[Array, Array]:
-    """The JVP of the polar factor, whose value is known. It has two more derivatives.
+    """The JVP of the polar factor U of a matrix UP, given U. It is differentiable too.
 
-    The SVD's derivative fails at equal singular values, and `scan` drops a custom rule
-    from within another. So this differentiates corrections to the known value, each of
-    which is zero itself and makes one more derivative right.
+    The SVD's own derivative is NaN at equal singular values. A custom rule that calls
+    itself would give the higher derivatives, but `scan` drops the inner rule. So this
+    differentiates Newton corrections to the known U. Each correction has the value
+    zero, and makes one more order of derivatives exact.
     """
     constant = jax.lax.stop_gradient
     polar = constant(polar)
@@ -72,28 +77,29 @@ def polar_derivative(polar: Array, matrix: Array, change: Array) -> tuple[Array,
     sums = sums.astype(matrix.dtype)
 
     def solve(right: Array) -> Array:
-        """The Ω with PΩ + ΩP = right, where P is the other polar factor."""
+        """Solves the Sylvester equation PΩ + ΩP = right, in the eigenbasis of P."""
         rotated = matmul(inner(basis, right), basis) / sums
         return matmul(matmul(basis, rotated), adjoint(basis))
 
-    def moving(value: Array) -> Array:
+    def perturbation(value: Array) -> Array:
+        """Zero, with the derivatives of the value."""
         return value - constant(value)
 
     def follow(matrix: Array) -> Array:
         matrix = scale(unit, matrix)
 
         def correct(_: int, factor: Array) -> Array:
-            factor -= matmul(factor, moving(inner(factor, factor))) / 2
+            factor -= matmul(factor, perturbation(inner(factor, factor))) / 2
             along = inner(factor, matrix)
-            factor_turn = matmul(factor, solve(moving(along - adjoint(along))))
+            rotation = matmul(factor, solve(perturbation(along - adjoint(along))))
             if linalg.is_square(matrix):
-                return factor + factor_turn
-            outside = moving(matrix - matmul(factor, along))
+                return factor + rotation
+            complement = perturbation(matrix - matmul(factor, along))
             inverse = solve(2 * jnp.broadcast_to(identity_like(along), along.shape))
-            return factor + factor_turn + matmul(outside, inverse)
+            return factor + rotation + matmul(complement, inverse)
 
-        # From this start, a path on the manifold is right to every order.
-        start = polar + scale(1 / fallback[..., 0], moving(matrix))
+        # With this start, a perturbation along the manifold is exact to every order.
+        start = polar + scale(1 / fallback[..., 0], perturbation(matrix))
         return jax.lax.fori_loop(0, _POLAR_DERIVATIVES, correct, start)
 
     return jax.jvp(follow, (matrix,), (change,))
@@ -117,8 +123,8 @@ def _checked(vectors: ArrayLike) -> Array:
 
 
 def _positive_qr(vectors: Array) -> tuple[Array, Array]:
-    # Reflections give an orthonormal Q whatever the rank; subtracting projections
-    # does not. They leave a real diagonal, for complex input too.
+    # Householder reflections give an orthonormal Q at any rank, which the classical
+    # Gram–Schmidt process does not. They leave R's diagonal real for complex input too.
     basis, triangle = jnp.linalg.qr(vectors)
     diagonal = jnp.diagonal(triangle, axis1=-2, axis2=-1)
     signs = jnp.where(diagonal.real < 0, -1, 1).astype(vectors.dtype)
@@ -126,7 +132,7 @@ def _positive_qr(vectors: Array) -> tuple[Array, Array]:
 
 
 def _is_noise(value: Array, beside: Array) -> Array:
-    return value <= _NOISE_ULPS * linalg.epsilon(beside) * beside
+    return value <= _NOISE_EPSILONS * linalg.epsilon(beside) * beside
 
 
 @jax.custom_jvp
@@ -146,7 +152,8 @@ def _orthonormal_basis_jvp(
     vanishing = (identity != 0) & _is_noise(jnp.abs(triangle), largest)
     pivot = jnp.where(_is_noise(largest, largest), 1, largest).astype(triangle.dtype)
     inverse = solve_triangular(jnp.where(vanishing, pivot, triangle), identity)
-    # A column can all but depend on those before it with no small pivot to show it.
+    # R can be nearly singular with no small pivot, as Kahan's matrix is. Columns of
+    # the inverse that would overflow the derivative are replaced by the identity's.
     limits = jnp.finfo(largest.dtype)
     in_range = jnp.abs(inverse) < limits.max * limits.eps
     inverse = jnp.where(jnp.all(in_range, axis=-2, keepdims=True), inverse, identity)
@@ -155,10 +162,10 @@ def _orthonormal_basis_jvp(
     within = matmul(along, inverse)
     lower = jnp.tril(within, -1)
     rotation = lower - adjoint(lower) + identity * (within - adjoint(within)) / 2
-    turned = matmul(basis, rotation)
+    rotated = matmul(basis, rotation)
     if linalg.is_square(basis):
-        return basis, turned
-    return basis, turned + matmul(change - matmul(basis, along), inverse)
+        return basis, rotated
+    return basis, rotated + matmul(change - matmul(basis, along), inverse)
 
 
 @jax.custom_jvp

@@ -1,7 +1,8 @@
-"""Takes points to their polar factors, by turns of X ← X − X(XᴴX − I)/2.
+"""Returns points to the manifold, by the Newton–Schulz iteration X ← X − X(XᴴX − I)/2.
 
-`mend` is for before a step and `polish` for after it. Each is a loop that does not
-turn at all unless some matrix needs it.
+The iteration converges to the polar factor. `reorthonormalize` runs it before a step,
+and `add_and_correct` after one. Each is a loop that takes no iteration at all unless
+some matrix of the batch needs one.
 """
 
 import functools
@@ -11,74 +12,93 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from stiefax._base import gram, linalg
-from stiefax._base.linalg import Precision, inner, matmul, norm, scale
+from stiefax._base import gram, linalg, xla
+from stiefax._base.linalg import Precision, adjoint, inner, matmul, norm, scale
 from stiefax._step import orthogonalize
 
-# Along this many directions, an estimate is rarely (2e-4) ten times too low.
+# The drift is estimated along this many random directions. The estimate is then ten
+# times too low with a probability of 2e-4, by the χ² distribution.
 _PROBES = 4
-# Steps leave a drift of about one rounding times √p; this much is a disturbance.
-_DISTURBED_ULPS = 12
-# Rounded products leave more drift than this only on very large, long steps.
+# Steps leave a drift of about √p machine epsilons. A drift an order of magnitude above
+# that means that something else has moved the point.
+_DISTURBED_EPSILONS = 12
+# In mixed precision a step leaves up to 4·2⁻⁸ = 0.016 times its size (docs/hardware.md)
+# in each direction. The next step removes it, so a few times that is no disturbance.
 _MIXED_DRIFT = 0.05
 
+# The iteration's number, which matrices are still active, the points, and one more
+# array that each loop uses in its own way.
 _Carry = tuple[int, Array, Array, Array]
 
 
 def tolerance(leaf: Array, precision: Precision) -> float:
     """The largest drift that rounding explains, for a leaf of this shape and dtype."""
-    ulps = 1 if linalg.is_half(leaf.dtype) else _DISTURBED_ULPS
-    rounding = ulps * linalg.epsilon(leaf) * leaf.shape[-1] ** 0.5
+    # A half-precision leaf is an accurate point that was rounded once.
+    epsilons = 1 if linalg.is_half(leaf.dtype) else _DISTURBED_EPSILONS
+    rounding = epsilons * linalg.epsilon(leaf) * leaf.shape[-1] ** 0.5
     return rounding if precision == "highest" else max(rounding, _MIXED_DRIFT)
 
 
-def mend(point: Array, tolerance: float) -> tuple[Array, Array]:
-    """Replaces the disturbed points. It also gives each one's drift ‖XᴴX − I‖_F."""
+def reorthonormalize(point: Array, tolerance: float) -> tuple[Array, Array]:
+    """Replaces each matrix whose drift exceeds the tolerance by its polar factor.
+
+    Returns:
+      The matrices, and the drift ‖XᴴX − I‖_F that each one had.
+    """
     estimate = _estimate_drift(jax.lax.stop_gradient(point))
     disturbed = ~(estimate <= tolerance)
-    mended, drift = _polar_factor(point, disturbed)
+    restored, drift = _polar_factor(point, disturbed)
     drift = jnp.where(disturbed, drift, estimate)
     # Huge entries overflow the Gram matrix, but the state must stay finite.
-    limit = jnp.finfo(drift.dtype).max
-    return mended, jnp.nan_to_num(drift, nan=limit, posinf=limit)
+    largest_float = jnp.finfo(drift.dtype).max
+    return restored, jnp.nan_to_num(drift, nan=largest_float, posinf=largest_float)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def polish(point: Array, change: Array, chosen: Array, precision: Precision) -> Array:
-    """point + change, with its rounding errors removed from the chosen matrices.
+def add_and_correct(
+    point: Array, change: Array, chosen: Array, precision: Precision
+) -> Array:
+    """point + change, with the orthogonality error removed from the chosen matrices.
 
-    Keeping the two apart spares a pass over memory when none is chosen.
+    The loop carries the two terms apart. When no matrix is chosen, the compiler can
+    then fuse their sum with whatever follows, which saves a pass over memory.
     """
 
-    def turn(carry: _Carry) -> _Carry:
+    def iterate(carry: _Carry) -> _Carry:
         count, active, point, change = carry
         point += change
         error = jnp.where(active[..., None, None], gram.error(point), 0)
-        return count + 1, _is_large(error), point, matmul(point, error / -2, precision)
+        change = matmul(point, error / -2, precision)
+        return count + 1, _needs_another_iteration(error), point, change
 
     _, _, point, change = jax.lax.while_loop(
-        _unfinished, turn, (0, chosen, point, change)
+        _unfinished, iterate, (0, chosen, point, change)
     )
     return point + change
 
 
-@polish.defjvp
-def _polish_jvp(
+@add_and_correct.defjvp
+def _add_and_correct_jvp(
     precision: Precision, primals: tuple[Array, ...], tangents: tuple[Array, ...]
 ) -> tuple[Array, Array]:
-    """Rounding errors have no derivative."""
+    """The correction only removes rounding errors, so the derivative is the sum's."""
     point, change, chosen = jax.lax.stop_gradient(primals)
-    moving = (primals[0] - point) + (primals[1] - change)
-    return polish(point, change, chosen, precision) + moving, tangents[0] + tangents[1]
+    # This is zero, but it gives the result the sum's higher derivatives too.
+    zero = (primals[0] - point) + (primals[1] - change)
+    corrected = add_and_correct(point, change, chosen, precision)
+    return corrected + zero, tangents[0] + tangents[1]
 
 
 def _estimate_drift(point: Array) -> Array:
-    """‖XᴴX − I‖_F along a few fixed directions, without a large product."""
+    """‖XᴴX − I‖_F along a few fixed directions, without an n·p² product."""
     columns = point.shape[-1]
     if columns <= 2 * _PROBES:
+        # The two products of the estimate would cost as much as the Gram matrix.
         return norm(inner(point, point) - linalg.identity_like(point))
-    probes = jnp.asarray(_probes(columns), point.dtype)
-    images = inner(point, matmul(point, probes))
+    probes = jnp.asarray(_probes(columns).T, point.dtype)
+    # A CPU multiplies by the probes twice as fast when they are rows.
+    rows = xla.computed_once(matmul(probes, adjoint(point)))
+    images = inner(adjoint(rows), point)
     return norm(images - jax.lax.broadcast_to_rank(probes, point.ndim))
 
 
@@ -90,48 +110,49 @@ def _probes(columns: int) -> np.ndarray:
 
 def _unfinished(carry: _Carry) -> Array:
     count, active, point, _ = carry
-    # A turn multiplies small singular values by 1.5, and none starts far below ε².
+    # An iteration multiplies small singular values by 1.5, and none starts far below
+    # ε². Four iterations for each bit of the mantissa take those to 1.
     return jnp.any(active) & (count < 4 * jnp.finfo(point.dtype).nmant)
 
 
-def _is_large(error: Array) -> Array:
-    """Whether a turn, which leaves ¾ of its square, is not enough. False for NaN."""
+def _needs_another_iteration(error: Array) -> Array:
+    """An iteration leaves ¾ of the error's square. For NaN the answer is no."""
     return linalg.squared_norm(error) > linalg.epsilon(error)
 
 
 @jax.custom_jvp
 def _polar_factor(point: Array, chosen: Array) -> tuple[Array, Array]:
-    """That of the chosen points, and the drift that the first turn found."""
+    """The polar factors of the chosen matrices, and their drift before the loop."""
 
-    def turn(carry: _Carry) -> _Carry:
+    def iterate(carry: _Carry) -> _Carry:
         count, active, point, drift = carry
         error = gram.error(point)
         drift = jnp.where(count == 0, norm(error), drift)
+        # A drift below 1 puts all singular values in (0, √2), where this converges.
         far = (count == 0) & ~(drift < 1)
-        turned = point - matmul(point, error / 2)
-        turned = jnp.where(far[..., None, None], _within_reach(point), turned)
-        point = jnp.where(active[..., None, None], turned, point)
-        return count + 1, active & (far | _is_large(error)), point, drift
+        corrected = point - matmul(point, error / 2)
+        corrected = jnp.where(far[..., None, None], _normalized(point), corrected)
+        point = jnp.where(active[..., None, None], corrected, point)
+        return count + 1, active & (far | _needs_another_iteration(error)), point, drift
 
     unknown = jnp.zeros_like(chosen, linalg.real_dtype(point.dtype))
-    return jax.lax.while_loop(_unfinished, turn, (0, chosen, point, unknown))[2:]
+    return jax.lax.while_loop(_unfinished, iterate, (0, chosen, point, unknown))[2:]
 
 
-def _within_reach(point: Array) -> Array:
-    """Scales the singular values to 1 at most, and gives zeros one to grow from."""
+def _normalized(point: Array) -> Array:
+    """Scales the singular values to at most 1, and makes those that are 0 tiny."""
     rows, columns = point.shape[-2:]
-    seed = linalg.epsilon(point) * jnp.eye(rows, columns, dtype=point.dtype)
+    shift = linalg.epsilon(point) * jnp.eye(rows, columns, dtype=point.dtype)
     scaled = scale(1 / linalg.largest_entry(point), point)
-    return (scaled + jax.lax.broadcast_to_rank(seed, point.ndim)) / (
-        rows * columns
-    ) ** 0.5
+    shifted = scaled + jax.lax.broadcast_to_rank(shift, point.ndim)
+    return shifted / (rows * columns) ** 0.5
 
 
 @_polar_factor.defjvp
 def _polar_factor_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    """For every point, since any that left the manifold would be chosen."""
+    """Applies to every matrix, since one that was perturbed would then be chosen."""
     polar, drift = _polar_factor(*jax.lax.stop_gradient(primals))
     polar, change = orthogonalize.polar_derivative(polar, primals[0], tangents[0])
     return (polar, drift), (change, jnp.zeros_like(drift))

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks import accelerator, convergence, moore_ablation, step
+from benchmarks import accelerator, convergence, gpu_plan, moore_ablation, step
 from benchmarks.common import contenders, diversity, report
 from benchmarks.common.errors import spectral_error
 from benchmarks.common.runs import Runs
@@ -22,6 +22,7 @@ from tests.helpers import assert_close, python
         ("step", ["--cases", "12x4+2*3x3", "--seconds", "0.01"], "temporaries"),
         ("convergence", [], "Procrustes"),
         ("iterations", [], "with repair"),
+        ("retractions", [], "exponential"),
         ("transformer", [], "cayley_muon, scaled"),
         ("moore_ablation", [], "against plain"),
         ("moore_minigrid", [], "effective_rank_before"),
@@ -107,11 +108,10 @@ def test_every_contender_descends_on_the_manifold(name, shape):
 def test_the_jitted_formula_is_pogos_step(shape):
     pytest.importorskip("pogo")
     points = []
-    # The package counts its first gradient once more, as the momentum to start from.
-    for name, first in (("pogo", 1), ("pogo_jit", 1 + contenders.MOMENTUM)):
+    for name in ("pogo", "pogo_jit"):
         contender = contenders.create(name, "sgd", 0.01, [oracle.point(shape)])
-        for seed, weight in enumerate((first, 1, 1)):
-            contender.step(contender.native([weight * oracle.normal(shape, seed=seed)]))
+        for seed in range(3):
+            contender.step(contender.native([oracle.normal(shape, seed=seed)]))
         points.append(contender.points())
     assert_close(*points)
 
@@ -119,8 +119,8 @@ def test_the_jitted_formula_is_pogos_step(shape):
 @pytest.mark.parametrize("shape", [(200, 200), (512, 16)], ids=str)
 def test_the_step_benchmark_keeps_its_steps_at_one_size(shape):
     random = np.random.default_rng(0)
-    points = [step._start(shape, random)]
-    first, second = ([step._gradient(shape, random)] for _ in range(2))
+    points = [step.random_point(shape, random)]
+    first, second = ([step.unit_gradient(shape, random)] for _ in range(2))
     contender = contenders.create("stiefax", "sgd", 0.01 * 1.81**0.5, points)
     gradients = step._gradients(contender, first, second)
     for _ in range(10):
@@ -132,11 +132,25 @@ def test_the_step_benchmark_keeps_its_steps_at_one_size(shape):
 
 
 @pytest.mark.parametrize("create", [convergence.pca, convergence.procrustes])
-def test_the_convergence_problems_have_a_gap_of_zero_at_their_optimum(create):
+def test_the_convergence_problems_have_a_gap_of_zero_at_their_optimum(
+    create, monkeypatch
+):
+    monkeypatch.setattr(convergence, "GOAL", -np.inf)
     curve = convergence.descend(
         create(16, np.random.default_rng(0)), "stiefax", 0.3, 0.9, 400
     )
     assert abs(curve["gap"][-1]) < 1e-9
+
+
+def test_a_compiled_program_is_counted():
+    program = """
+      %start = (f32[8,4]{1,0}, f32[8,4]{1,0}) all-to-all-start(%x), channel_id=1
+      %done = f32[8,4]{1,0} all-to-all-done(%start)
+      %both = (bf16[3]{0}, pred[]) all-reduce(%y, %z), to_apply=%add
+      %loop = (s32[], f32[2]{0}) while(%tuple), body=%body
+      ROOT %sum = f32[8,4]{1,0} fusion(%done), kind=kLoop
+    """
+    assert gpu_plan.read_program(program) == {"received": 135, "loops": 1, "kernels": 1}
 
 
 def test_the_interval_is_students():

@@ -12,7 +12,7 @@ import pytest
 import stiefax
 from stiefax import Layout
 from tests import oracle
-from tests.helpers import assert_close, one_step
+from tests.helpers import assert_close, one_step, run
 
 PARAMS = {
     "Conv_0": {
@@ -321,5 +321,35 @@ def test_swapped_optimisers_get_a_warning():
         with pytest.warns(UserWarning, match="'a' is selected.*swap"):
             stiefax.constrain(optax.adam(0.1), other, "a").init(params)
     with warnings.catch_warnings(action="error"):
-        for first in (optax.set_to_zero(), stiefax.reference.cayley_sgd(0.1)):
+        frozen, solver = optax.set_to_zero(), stiefax.cayley_lbfgs()
+        for first in (frozen, solver, stiefax.reference.cayley_sgd(0.1)):
             stiefax.constrain(first, optax.sgd(0.1), "a").init(params)
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape", "axes"),
+    [
+        ("sphere", (5,), 0),
+        ("sphere", (2, 3, 4), (0, 1, 2)),
+        ("unit_columns", (2, 3, 9), (0, 1)),
+    ],
+)
+@pytest.mark.parametrize("wrap", ["constrain", "on_manifold"])
+def test_unit_vectors(layout, shape, axes, wrap):
+    def normalized(values):
+        return values / np.sqrt((values**2).sum(axes, keepdims=True))
+
+    target, raw = oracle.normal(shape), oracle.normal(shape, seed=1)
+    start = stiefax.orthonormalize(raw, layout)
+    assert_close(start, normalized(raw))
+    tx = stiefax.constrain(stiefax.cayley_sgd(0.2, 0.5), optax.sgd(0.1), layout)
+    if wrap == "on_manifold":
+        tx = stiefax.on_manifold(optax.sgd(0.2, 0.5), mask=layout)
+    found, _ = run(tx, start, lambda *_: -target, 200)
+    assert_close(found, normalized(target), 2e-6)
+    assert stiefax.orthogonality_error(found, layout) < 1e-6
+
+
+def test_a_leaf_that_is_called_sphere_is_still_selected_by_its_name():
+    assert selected("sphere", {"sphere": jnp.eye(3), "w": jnp.eye(3)}) == {"sphere"}
+    assert selected("sphere", {"v": jnp.eye(3)[0]}) == {"v"}

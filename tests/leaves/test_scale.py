@@ -60,6 +60,20 @@ def test_a_half_leaf_adds_up_steps_below_its_rounding(half, wrap):
     assert oracle.error(oracle.wide(path) / 0.7) <= 2 * floor
 
 
+@pytest.mark.parametrize(
+    ("scale", "entry", "rate"), [(8, 1e4, 1e-7), (0.02, 1e-6, 1e5)]
+)
+def test_a_scale_does_not_push_float16_gradients_out_of_range(scale, entry, rate):
+    layout, point = Layout(scale=scale), oracle.point((16, 4))
+    tx = stiefax.constrain(stiefax.cayley_sgd(rate, 0.5), optax.sgd(0.1), layout)
+    gradient = np.float16(entry * np.sign(oracle.normal((16, 4))))
+    expected, _ = run(tx, scale * point, lambda *_: np.float32(gradient), 20)
+    found, _ = run(tx, np.float16(scale * point), lambda *_: gradient, 20)
+    assert found.dtype == np.float16
+    assert np.abs(expected / scale - point).max() > 0.05
+    assert_close(found / scale, expected / scale, 2e-3)
+
+
 def test_a_frozen_half_leaf_stays_as_it_is():
     start = (0.7 * oracle.point((64, 16))).astype(jnp.bfloat16)
     tx = stiefax.constrain(optax.set_to_zero(), optax.sgd(0.1), Layout(scale=0.7))

@@ -77,10 +77,9 @@ def test_long_and_batch_axes_are_never_gathered(name, axis_type):
     reduced = re.findall(
         r"\[([\d,]*)\]", "".join(re.findall(r"= (.*) all-reduce\(", program))
     )
-    largest = max(
-        math.prod(map(int, filter(None, sizes.split(",")))) for sizes in reduced
-    )
-    assert largest < math.prod(LEAVES[name][0]) / 4
+    entries = [math.prod(map(int, filter(None, each.split(",")))) for each in reduced]
+    assert entries or name == "batch"
+    assert max(entries, default=0) < math.prod(LEAVES[name][0]) / 4
 
 
 @both_meshes

@@ -22,6 +22,12 @@ def retraction(**options):
     )
 
 
+def retraction_of(kind):
+    return lambda learning_rate: optax.chain(
+        optax.sgd(learning_rate), stiefax.retraction(kind)
+    )
+
+
 # Each makes the transformation from a learning rate.
 FACTORIES = {
     "project_to_skew": block(stiefax.project_to_skew("canonical")),
@@ -29,6 +35,9 @@ FACTORIES = {
     "scale_by_tangent_adam": block(stiefax.scale_by_tangent_adam()),
     "scale_by_tangent_muon": block(stiefax.scale_by_tangent_muon()),
     "cayley_retraction": retraction(),
+    "polar": retraction_of("polar"),
+    "qr": retraction_of("qr"),
+    "exponential": retraction_of("exponential"),
     "solve": retraction(method="solve"),
     "iterations": retraction(iterations=7),
     "cayley_sgd": lambda learning_rate: stiefax.cayley_sgd(learning_rate, 0.9),
@@ -53,6 +62,19 @@ FACTORIES = {
     ),
 }
 RATE = 0.03125
+
+
+# These three have an `update` of their own, and take the whole contract. The others
+# share that code, and take the tests that concern their own maths and state.
+IN_FULL = ["cayley_sgd", "on_manifold_masked", "constrain"]
+in_full = pytest.mark.parametrize("create", IN_FULL, indirect=True)
+
+
+def slow_except(*quick):
+    """Runs a test for every factory, of which `make test` takes these."""
+    slow = [name for name in FACTORIES if name not in quick]
+    names = [*quick, *(pytest.param(name, marks=pytest.mark.slow) for name in slow)]
+    return pytest.mark.parametrize("create", names, indirect=True)
 
 
 @pytest.fixture(params=FACTORIES)
@@ -82,6 +104,7 @@ def gradients():
     return [tree(oracle.normal, seed=seed) for seed in range(4)]
 
 
+@in_full
 def test_schedules_and_extra_arguments(create, gradients):
     tx = create(lambda count: RATE * (count < 2))
     assert isinstance(tx, optax.GradientTransformationExtraArgs)
@@ -89,6 +112,7 @@ def test_schedules_and_extra_arguments(create, gradients):
     assert_close(found, steps(create(RATE), gradients[:2]))
 
 
+@in_full
 def test_clipping_and_weight_decay_before_it(create, gradients):
     before = optax.clip_by_global_norm(1.0), optax.add_decayed_weights(0.1)
     params, gradient = tree(oracle.point), gradients[0]
@@ -100,6 +124,7 @@ def test_clipping_and_weight_decay_before_it(create, gradients):
     )
 
 
+@in_full
 def test_multi_steps(create, gradients):
     tx = optax.MultiSteps(create(RATE), 2)
     means = [
@@ -109,6 +134,7 @@ def test_multi_steps(create, gradients):
     assert_close(found, steps(create(RATE), means))
 
 
+@in_full
 def test_apply_if_finite_skips_nan(create, gradients):
     tx = optax.apply_if_finite(create(RATE), 3)
     bad = optax.tree.full_like(gradients[0], jnp.nan)
@@ -118,6 +144,7 @@ def test_apply_if_finite_skips_nan(create, gradients):
     assert_close(found, steps(create(RATE), gradients[:2]))
 
 
+@in_full
 def test_inject_hyperparams(create, gradients):
     tx, params = optax.inject_hyperparams(create)(1.0), tree(oracle.point)
     state = optax.tree.set(tx.init(params), learning_rate=jnp.float32(RATE))
@@ -125,6 +152,7 @@ def test_inject_hyperparams(create, gradients):
     assert_close(found, steps(create(RATE), gradients[:1]))
 
 
+@slow_except(*IN_FULL, "cayley_adam", "polar")
 def test_jit_traces_once_and_buffers_can_be_donated(create, gradients):
     tx, traces = create(RATE), []
 
@@ -140,6 +168,7 @@ def test_jit_traces_once_and_buffers_can_be_donated(create, gradients):
     assert_close(params, steps(tx, gradients))
 
 
+@slow_except("cayley_sgd", "on_manifold")
 def test_scan_and_vmap_over_learning_rates(create, gradients):
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *gradients)
 
@@ -160,6 +189,7 @@ def test_scan_and_vmap_over_learning_rates(create, gradients):
         )
 
 
+@slow_except("cayley_sgd")
 def test_gradients_through_updates_match_finite_differences(create, x64):
     params = tree(oracle.point, "float64")
     gradients = tree(lambda shape, dtype: oracle.normal((3, *shape), dtype), "float64")
@@ -190,10 +220,17 @@ def test_gradients_through_updates_match_finite_differences(create, x64):
     chex.assert_tree_all_finite(outcome(RATE, optax.tree.zeros_like(gradients), params))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "complex64"])
-@pytest.mark.parametrize("double", [False, True], ids=["x32", "x64"])
-def test_state_keeps_its_structure_and_dtypes(create, dtype, double):
-    params = {"square": jnp.eye(4, dtype=dtype), "wide": jnp.eye(4, 16, dtype=dtype)}
+@pytest.mark.parametrize(
+    ("square", "wide", "double"),
+    [
+        ("float32", "bfloat16", True),
+        pytest.param("float16", "complex64", False, marks=pytest.mark.slow),
+        pytest.param("complex64", "float16", True, marks=pytest.mark.slow),
+        pytest.param("bfloat16", "float32", False, marks=pytest.mark.slow),
+    ],
+)
+def test_state_keeps_its_structure_and_dtypes(create, square, wide, double):
+    params = {"square": jnp.eye(4, dtype=square), "wide": jnp.eye(4, 16, dtype=wide)}
     for tx in (create(RATE), optax.MultiSteps(create(RATE), 4)):
         with jax.enable_x64(double), jax.numpy_rank_promotion("raise"):
             state = jax.eval_shape(tx.init, params)
@@ -246,8 +283,7 @@ def test_every_number_can_be_injected(factory, options, dtype):
         jnp.arange(12).reshape(6, 2).astype(dtype),
     )
     hyperparam_dtype = jnp.float32 if dtype == "bfloat16" else None
-    static = ["steps"] * (factory is stiefax.cayley_muon)
-    tx = optax.inject_hyperparams(factory, static, hyperparam_dtype=hyperparam_dtype)(
+    tx = optax.inject_hyperparams(factory, hyperparam_dtype=hyperparam_dtype)(
         0.1, max_step=0.5, **options
     )
     found, _ = jax.jit(stepper(tx))(point, tx.init(point), gradient)

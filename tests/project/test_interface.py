@@ -5,6 +5,8 @@ import inspect
 import pkgutil
 import re
 
+import numpy as np
+
 import stiefax
 from tests.helpers import ROOT
 
@@ -14,6 +16,8 @@ def described(function):
 
     def plain(parameter):
         default = parameter.default
+        if isinstance(default, np.floating):
+            default = float(str(default))
         if not isinstance(default, bool | int | float | str | tuple | None):
             default = default if default is parameter.empty else ...
         return parameter.replace(annotation=parameter.empty, default=default)

@@ -38,7 +38,7 @@ def imported(path):
 def test_imports_go_only_downward():
     height = {name: index for index, layer in enumerate(LAYERS) for name in layer}
     graph = {module: set(imported(path)) for module, path in MODULES.items()}
-    assert ("_step", "series") in graph["_step", "cayley"]
+    assert ("_step", "series") in graph["_step", "retractions", "cayley"]
     assert [
         (module, other)
         for module, others in graph.items()

@@ -12,7 +12,7 @@ from tests.helpers import assert_close, noise, one_step, run, stepper
 
 @jax.jit
 def direction(point, gradient):
-    tx = stiefax.scale_by_tangent_muon()
+    tx = stiefax.scale_by_tangent_muon(eps=0.0)
     return tx.update(gradient, tx.init(point), point)[0]
 
 
@@ -46,6 +46,7 @@ def gradients(point):
         ((200, 16), "float32"),
         ((16, 200), "complex64"),
         ((33, 32), "float32"),
+        ((2, 12, 20), "complex64"),
         ((21, 21), "float32"),
         ((8, 8), "complex64"),
         ((3, 9, 1), "float32"),
@@ -56,7 +57,7 @@ def gradients(point):
 )
 def test_it_reaches_the_best_descent(shape, dtype):
     wide = shape[-2] < shape[-1]
-    point = oracle.point(shape[::-1] if wide else shape, dtype)
+    point = oracle.point((*shape[:-2], *sorted(shape[-2:], reverse=True)), dtype)
     for gradient in gradients(point):
         gradient = gradient.astype(dtype)
         found = (
@@ -102,6 +103,21 @@ def test_any_number_of_steps_is_stable_at_rank_one(steps):
     gradient = oracle.normal((40, 1)) * oracle.normal((1, 6))
     found = tx.update(gradient, tx.init(point), point)[0]
     assert 0.5 < np.linalg.norm(found, 2) <= 1.05
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (12, 8), (40, 4)], ids=str)
+def test_it_comes_to_rest_when_the_gradients_stop(shape):
+    @jax.jit
+    def path(size, eps):
+        first = size * oracle.normal(shape)
+        tx = stiefax.cayley_muon(0.02, eps=eps)
+        return run(tx, jnp.eye(*shape), lambda _, i: first * (i == 0), 2500, True)[0]
+
+    for size, eps in ((1.0, 1e-8), (1e-35, 1e-8), (1.0, 0.0), (1e-35, 0.0)):
+        points = path(size, eps)
+        assert oracle.error(points) <= 5e-6
+        assert_close(points[-1], points[1000 if eps else -100], 2e-6)
+    assert np.abs(path(1.0, 1e-8)[100] - np.eye(*shape)).max() > 0.3
 
 
 def test_a_nan_spoils_only_its_own_matrix():

@@ -29,6 +29,7 @@ def structured(kind, point, index):
 
 @pytest.mark.parametrize("shape", [(32, 6), (20, 20)], ids=str)
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_a_run_of_100_000_steps(shape):
     def rate(count):
         return 10 ** (-2.5 + 2.5 * jnp.sin(count / 700))

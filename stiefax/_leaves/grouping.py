@@ -1,0 +1,138 @@
+"""Runs a function of one leaf's arrays on all leaves, in a form that suits the device.
+
+Leaves of one shape are copied into a stack and stepped as a batch. Leaf by leaf, a model
+would take minutes to compile, and a GPU's host would wait for the loops of every leaf.
+But one stack of everything needs scratch of several models. So the leaves are cut into
+chunks, which are made to run one after another.
+
+- An accelerator gets a few large chunks.
+- A CPU gets many small ones, which stay in its cache.
+- On a mesh, each device steps whole matrices of a chunk: see `owners`.
+"""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from stiefax._base import linalg, xla
+from stiefax._leaves import meshes, owners
+
+# The arguments for one leaf, of which the first is the point.
+Arguments = tuple[Any, ...]
+# Takes the options that all leaves share, and the arguments for a leaf or a stack.
+Function = Callable[[Any, Arguments], Any]
+
+# A stack needs up to seven times its size as scratch. Chunks of a quarter of the tree
+# keep that under two trees, and each further chunk would add three loops.
+_CHUNKS = 4
+# Below this size a chunk's memory is negligible, and the cost of its kernels is not.
+_LEAST_CHUNK_BYTES = 2**20
+# The scratch of a CPU's chunk then fits a last-level cache, and stays below the 32 MiB
+# above which glibc maps fresh pages for every call. Smaller chunks only compile longer.
+_MOST_CPU_CHUNK_BYTES = 2**21
+
+
+def map_leaves(
+    function: Function, shared: Any, arguments: Mapping[str, Arguments]
+) -> dict[str, Any]:
+    """`function(shared, arrays)` for each path, sharded as the first of its arrays."""
+    groups = collections.defaultdict(list)
+    for path, arrays in arguments.items():
+        groups[_kind(arrays)].append(path)
+    paths = [path for group in groups.values() for path in group]
+    grouped = [[arguments[path] for path in group] for group in groups.values()]
+    # Explicit shardings must be read here, since `with_auto_axes` hides them.
+    use_owners = [owners.are_worthwhile(group[0][0], len(group)) for group in grouped]
+    tree_bytes = sum(map(_bytes, arguments.values()))
+    chunk_bytes = max(tree_bytes // _CHUNKS, _LEAST_CHUNK_BYTES)
+    is_large = tree_bytes > chunk_bytes and len(paths) > 1
+
+    def in_chunks(
+        most_bytes: int, run_after: Any, grouped: list[list[Arguments]], shared: Any
+    ) -> list[Any]:
+        finished: list[Any] = []
+        previous: list[Any] = []
+        for group, owned in zip(grouped, use_owners, strict=True):
+            run_chunk = functools.partial(_run_chunk, function, owned, shared)
+            for chunk in _chunks(group, most_bytes, owned):
+                previous, results = run_after(previous, run_chunk, chunk)
+                finished, previous = finished + previous, results
+        return finished + previous
+
+    def run(grouped: list[list[Arguments]], shared: Any) -> list[Any]:
+        order = xla.after_barrier if is_large else xla.in_any_order
+        cpu_bytes = min(chunk_bytes, _MOST_CPU_CHUNK_BYTES)
+        return xla.on_cpu(
+            is_large and xla.device_count(grouped[0][0][0]) == 1,
+            functools.partial(in_chunks, cpu_bytes, xla.after_branch),
+            functools.partial(in_chunks, chunk_bytes, order),
+            grouped,
+            shared,
+        )
+
+    def specs_of(results: list[Any]) -> list[Any]:
+        pairs = zip(paths, results, strict=True)
+        return [meshes.specs_like(arguments[path][0], each) for path, each in pairs]
+
+    results = meshes.with_auto_axes(run, specs_of, grouped, shared)
+    return dict(zip(paths, results, strict=True))
+
+
+def _kind(arrays: Arguments) -> Hashable:
+    """Equal for leaves that can be stacked without moving between devices."""
+    flat, structure = jax.tree.flatten(arrays)
+    spec = meshes.explicit_spec(flat[0])
+    if spec is not None and linalg.is_square(flat[0]):
+        # A square matrix has to move whichever of its two axes is sharded.
+        spec = *spec[:-2], any(spec[-2:])
+    return structure, spec, *((array.shape, array.dtype) for array in flat)
+
+
+def _bytes(arrays: Arguments) -> int:
+    point = arrays[0]
+    return point.size * linalg.working_dtype(point.dtype).itemsize
+
+
+def _chunks(
+    group: list[Arguments], most_bytes: int, owned: bool
+) -> list[list[Arguments]]:
+    """Cuts a group into chunks of about equal length."""
+    count = math.ceil(len(group) * _bytes(group[0]) / most_bytes)
+    length = math.ceil(len(group) / count)
+    if owned:
+        length = owners.chunk_length(group[0][0], length)
+    return [group[start : start + length] for start in range(0, len(group), length)]
+
+
+# Under `jit`, chunks of one shape are traced once.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run_chunk(
+    function: Function, owned: bool, shared: Any, chunk: list[Arguments]
+) -> list[Any]:
+    if len(chunk) == 1 and not owned:
+        return [function(shared, *chunk)]
+    stacked = jax.tree.map(lambda *each: jnp.stack(each), *chunk)
+    stacked = (
+        owners.run(function, shared, stacked) if owned else function(shared, stacked)
+    )
+    return [
+        _take(stacked, xla.runtime_index(index), arrays[0])
+        for index, arrays in enumerate(chunk)
+    ]
+
+
+@jax.jit
+def _take(stacked: Any, index: Array, point: Array) -> Any:
+    def take(array: Array) -> Array:
+        taken = jax.lax.dynamic_index_in_dim(
+            array, index, keepdims=False, allow_negative_indices=False
+        )
+        return xla.sharded_like(taken, point, index >= 0)
+
+    return jax.tree.map(take, stacked)

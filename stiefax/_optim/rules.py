@@ -1,0 +1,183 @@
+"""Each optimiser's definition: what it makes of a gradient, and what state it keeps.
+
+`transformations` derives the rest from a rule: the Optax block, the optimiser that is
+fused with a retraction, and the creation and checking of the state.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from stiefax._base import linalg
+from stiefax._base.linalg import Precision, matmul, scale
+from stiefax._leaves.roles import Role
+from stiefax._optim.states import ScaleByTangentAdamState, TangentMomentumState
+from stiefax._step import muon
+from stiefax._step.tangent import Metric, Tangent, decompose
+
+# The distance from X to −X. No step between two points of the manifold is longer, so a
+# longer normal component cannot come from an optimiser that aims at one.
+_LONGEST_NORMAL = 2.0
+
+
+class Proposal(NamedTuple):
+    """A rule's answer for one leaf.
+
+    Attributes:
+      tangent: with `factor`, the direction.
+      state: the leaf's next state.
+      factor: multiplies the tangent. It is kept apart, as the product could overflow.
+      shortened: whether the step should be counted as capped.
+    """
+
+    tangent: Tangent
+    state: Any
+    factor: ArrayLike = 1.0
+    shortened: ArrayLike = False
+
+
+class Rule(Protocol):
+    """A named tuple of hyperparameters, which is called on a batch of tall matrices."""
+
+    @property
+    def precision(self) -> Precision: ...
+
+    @property
+    def roles(self) -> Any:
+        """The rule's state, with a `Role` in each field."""
+
+    def __call__(
+        self, point: Array, gradient: Array, state: Any, count: Any
+    ) -> Proposal:
+        """`count` is the update's number from 1, if the state has a `STEP_COUNT`."""
+
+
+class Projection(NamedTuple):
+    """The Riemannian gradient in a metric."""
+
+    metric: Metric
+    precision: Precision
+
+    @property
+    def roles(self) -> Any:
+        return optax.EmptyState()
+
+    def __call__(self, point: Array, gradient: Array, state: Any, _: Any) -> Proposal:
+        return Proposal(decompose(point, gradient, self.metric, self.precision), state)
+
+
+class Momentum(NamedTuple):
+    """M ← π(decay·M + G), where G is the Riemannian gradient in a metric."""
+
+    decay: ArrayLike
+    nesterov: bool
+    precision: Precision
+    metric: Metric = "euclidean"
+
+    @property
+    def roles(self) -> Any:
+        return TangentMomentumState(momentum=Role.MATRIX)
+
+    def __call__(self, point: Array, gradient: Array, state: Any, _: Any) -> Proposal:
+        # In the Euclidean metric, the projection of the sum covers the gradient too.
+        if self.metric == "canonical":
+            gradient = decompose(point, gradient, self.metric, self.precision).vector
+
+        def accumulate(momentum: Array) -> Tangent:
+            summed = gradient + scale(self.decay, momentum)
+            return decompose(point, summed, precision=self.precision)
+
+        momentum = accumulate(state.momentum)
+        direction = accumulate(momentum.vector) if self.nesterov else momentum
+        return Proposal(direction, TangentMomentumState(momentum.vector))
+
+
+class Muon(NamedTuple):
+    """The steepest direction in the spectral norm, for the tangent momentum."""
+
+    decay: ArrayLike
+    nesterov: bool
+    steps: int | Array
+    eps: ArrayLike
+    precision: Precision
+
+    @property
+    def roles(self) -> Any:
+        return TangentMomentumState(momentum=Role.MATRIX)
+
+    def __call__(self, point: Array, gradient: Array, state: Any, _: Any) -> Proposal:
+        accumulate = Momentum(self.decay, self.nesterov, self.precision)
+        momentum, state, *_ = accumulate(point, gradient, state, None)
+        direction = muon.steepest(point, momentum, self.steps, self.eps, self.precision)
+        return Proposal(direction, state)
+
+
+class Adam(NamedTuple):
+    """Tangent momentum, divided by the root of one second moment for each matrix."""
+
+    b1: ArrayLike
+    b2: ArrayLike
+    eps: ArrayLike
+    precision: Precision
+
+    @property
+    def roles(self) -> Any:
+        return ScaleByTangentAdamState(Role.STEP_COUNT, mu=Role.MATRIX, nu=Role.NUMBER)  # type: ignore[arg-type]
+
+    def __call__(
+        self, point: Array, gradient: Array, state: Any, count: Array
+    ) -> Proposal:
+        mean, factor, second = self.accumulate(gradient, state.mu, state.nu, count)
+        tangent = decompose(point, mean, precision=self.precision)
+        return Proposal(tangent, state._replace(mu=tangent.vector, nu=second), factor)
+
+    def accumulate(
+        self, gradient: Array, mean: Array, second: Array, count: Array
+    ) -> tuple[Array, Array, Array]:
+        """The first moment before its projection, its factor, and the second moment."""
+        count, b1, b2, eps = (
+            linalg.real_scalar(value, gradient)
+            for value in (count, _below_one(self.b1), _below_one(self.b2), self.eps)
+        )
+        second = b2 * second + (1 - b2) * linalg.squared_norm(gradient)
+        divisor = linalg.safe_sqrt(second) / (1 - b2**count) ** 0.5 + eps
+        # Without eps, a matrix that has had no gradient would get 0/0.
+        factor = 1 / ((1 - b1**count) * jnp.where(divisor == 0, 1, divisor))
+        return scale(b1, mean) + scale(1 - b1, gradient), factor, second
+
+
+def _below_one(decay: ArrayLike) -> Array:
+    """A decay that its dtype has rounded up to 1 would divide by zero."""
+    decay = jnp.real(jnp.asarray(decay) * 1.0)
+    return jnp.where(decay < 1, decay, 1 - float(jnp.finfo(decay.dtype).epsneg))
+
+
+class GivenStep(NamedTuple):
+    """The tangent part of a step that another optimiser has chosen.
+
+    A step with a large normal component is scaled down, since the rounding error of
+    that component would dominate the tangent part.
+    """
+
+    max_step: ArrayLike | None
+    precision: Precision
+
+    @property
+    def roles(self) -> Any:
+        return optax.EmptyState()
+
+    def __call__(self, point: Array, step: Array, state: Any, _: Any) -> Proposal:
+        tangent = decompose(point, step, precision=self.precision)
+        if tangent.complement is None or self.max_step is None:
+            return Proposal(tangent, state)
+        largest = linalg.largest_entry(tangent.normal)
+        normal = scale(1 / largest, tangent.normal)
+        squared_size = linalg.norm(matmul(normal, normal, self.precision))
+        size = largest * linalg.safe_sqrt(squared_size)
+        cap = linalg.real_scalar(self.max_step, point)
+        longest = _LONGEST_NORMAL * jnp.maximum(cap, 1)
+        factor = longest / jnp.maximum(size, longest)
+        return Proposal(tangent, state, factor, shortened=size > longest)
