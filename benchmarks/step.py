@@ -155,7 +155,7 @@ def measure(
 
 
 def summarize(rows: list[Row]) -> list[Row]:
-    """The speedups' geometric mean, median, wins and worst, for leaves and for trees."""
+    """Statistics of the speedups, for single leaves and for trees."""
     ratios = collections.defaultdict[Any, dict[str, float]](dict)
     for row in rows:
         kind = "single leaves" if len(shapes_of(row["case"])) == 1 else "trees"

@@ -26,7 +26,8 @@ from stiefax._optim.states import (
     TangentMomentumState,
 )
 from stiefax._solver.lbfgs import CayleyLBFGSState, cayley_lbfgs
-from stiefax._solver.minimize import Solution, minimize
+from stiefax._solver.minimize import minimize
+from stiefax._solver.solution import Solution, Status
 from stiefax._step.orthogonalize import gram_schmidt
 
 __version__ = "0.1.0"
@@ -38,6 +39,7 @@ __all__ = [
     "Layout",
     "ScaleByTangentAdamState",
     "Solution",
+    "Status",
     "StepInfo",
     "TangentMomentumState",
     "cayley_adam",

@@ -15,6 +15,7 @@ from stiefax._base import checks, trees
 from stiefax._leaves import layouts
 from stiefax._leaves.layouts import LayoutLike
 from stiefax._optim.diagnostics import StepInfo
+from stiefax._solver.solution import Status
 
 try:
     from matplotlib import pyplot
@@ -25,7 +26,7 @@ except ImportError as missing:
         'stiefax.plot needs Matplotlib. Run: pip install "stiefax[plot]"'
     ) from missing
 
-__all__ = ["error", "gram", "singular_values", "step_size"]
+__all__ = ["error", "gram", "singular_values", "solution", "step_size"]
 
 # Matplotlib's colours repeat after ten lines, so a longer legend would mislead.
 _LONGEST_LEGEND = 10
@@ -158,6 +159,39 @@ def step_size(
       [1.]
     """
     return _over_training(history, "size", "step size", steps, ax)
+
+
+def solution(found: Any, *, ax: Axes | None = None) -> Axes:
+    """The history of a solve, on a logarithmic axis.
+
+    One line is the norm of the tangent gradient, and the other is how far the loss is
+    above the lowest that it reached.
+
+    Args:
+      found: what `minimize` returned with `history=True`.
+      ax: where to draw.
+
+    Examples:
+      >>> import jax.numpy as jnp, stiefax, stiefax.plot
+      >>> found = stiefax.minimize(lambda x: x[0, 0], jnp.ones((3, 1)), history=True)
+      >>> len(stiefax.plot.solution(found).lines[0].get_xdata()) == int(found.steps)
+      True
+    """
+    history = getattr(found, "history", None)
+    if history is None or np.ndim(history.value) != 1:
+        raise ValueError(
+            "This holds no history of one solve. Pass what minimize(..., history=True) "
+            "returned; from a batch, pick one with jax.tree.map(lambda x: x[0], found)."
+        )
+    values, norms = (np.asarray(each)[: int(found.steps)] for each in history)
+    steps, ax = np.arange(1, len(values) + 1), _axes(ax)
+    ax.plot(steps, norms, label="gradient norm")
+    ax.plot(steps, values - values.min(initial=np.inf), label="loss above its lowest")
+    ax.set(xlabel="step", title=Status(int(found.status)).name)
+    if ax.dataLim.y1 > 0:
+        ax.set_yscale("log", nonpositive="mask")
+    ax.legend()
+    return ax
 
 
 def _axes(ax: Axes | None) -> Axes:

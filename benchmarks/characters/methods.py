@@ -33,6 +33,11 @@ CONTENDERS = {
         0.05,
         ({"release": 0.1}, {"weight_decay": 0.1}, {"momentum": 0.8}),
     ),
+    "attention's matrices alone": Contender(
+        Method("cayley_muon", (1, 1, 0.5), "attention"),
+        0.05,
+        ({"scales": _HALF}, {"momentum": 0.8}, {"gains": True}),
+    ),
     "some matrices": Contender(
         Method("cayley_muon", (0.5, 1, 0.5), "value, out"),
         0.05,

@@ -20,6 +20,7 @@ MATRICES = {
     "all": ("query", "key", "value", "out", "up", "down"),
     "query, key": ("query", "key"),
     "value, out": ("value", "out"),
+    "attention": ("query", "key", "value", "out"),
     "mlp": ("up", "down"),
 }
 

@@ -1,4 +1,4 @@
-"""Trees of matrices, written as text: leaves `SHAPE` or `COUNT*SHAPE`, joined by `+`."""
+"""Trees of matrices as text: leaves `SHAPE` or `COUNT*SHAPE`, joined by `+`."""
 
 
 def transformer(layers: int, width: int) -> str:

@@ -141,3 +141,33 @@ def transformation(name: str, value: Any) -> None:
             f"{name} must be an Optax transformation, but is {value!r}. Pass one such "
             "as optax.adam(1e-3), or optax.set_to_zero() to freeze the leaves."
         )
+
+
+def lbfgs(memory_size: Any, preconditioner: Any) -> None:
+    count("memory_size", memory_size)
+    if preconditioner is not None and not callable(preconditioner):
+        raise ValueError(
+            f"preconditioner is a {type(preconditioner).__name__}, but must be a "
+            "function. Give one from (params, gradient) to a tree like the gradient."
+        )
+
+
+def solve(
+    args: Any, has_aux: Any, tolerance: Any, max_steps: Any, history: Any
+) -> None:
+    if not isinstance(args, tuple | list):
+        raise ValueError(
+            f"args is a {type(args).__name__}, but must be a tuple of the loss's "
+            "further arguments. For one argument, write args=(value,)."
+        )
+    choice("has_aux", has_aux, False, True)
+    choice("history", history, False, True)
+    if tolerance is not None:
+        rule = "a number of at least 0, or None"
+        number("tolerance", tolerance, lambda value: value >= 0, rule)
+    iterations(max_steps, "max_steps")
+    if history and isinstance(max_steps, jax.core.Tracer):
+        raise ValueError(
+            "With history=True, max_steps is the length of the history, and so cannot "
+            "be traced. Give a Python integer."
+        )

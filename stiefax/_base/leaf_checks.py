@@ -46,8 +46,8 @@ def dense_size(path: str, leaf: Any) -> None:
 
 
 def solver_leaf(path: str, leaf: Any) -> None:
-    dtype = jnp.result_type(leaf)
-    if not jnp.issubdtype(dtype, jnp.inexact) or dtype.itemsize < 4:
+    dtype = leaf.dtype
+    if dtype.itemsize < 4:
         raise ValueError(
             f"{trees.describe(path, leaf)} and dtype {dtype}, but a line search needs "
             "floats of at least 32 bits. Cast the leaf, or, if it is no unknown, let "
@@ -57,7 +57,8 @@ def solver_leaf(path: str, leaf: Any) -> None:
 
 def loss_value(value: Any) -> None:
     if not isinstance(value, jax.Array | np.ndarray | np.generic | float):
-        problem = f"a {type(value).__name__}. Return the number alone"
+        remedy = "Return the number alone, or a pair with has_aux=True"
+        problem = f"a {type(value).__name__}. {remedy}"
     elif jnp.ndim(value) != 0:
         problem = f"shape {jnp.shape(value)}. Reduce it, as with jnp.sum"
     elif not jnp.issubdtype(jnp.result_type(value), jnp.floating):
@@ -65,6 +66,32 @@ def loss_value(value: Any) -> None:
     else:
         return
     raise ValueError(f"The loss must return a real scalar, but it returned {problem}.")
+
+
+def preconditioned(found: Mapping[str, Any], gradients: Mapping[str, Any]) -> None:
+    def kind(leaf: Any) -> str:
+        if leaf is None:
+            return "nothing"
+        number = "complex" if jnp.iscomplexobj(leaf) else "real"
+        return f"a {number} array of shape {jnp.shape(leaf)}"
+
+    for path in sorted(found.keys() | gradients.keys()):
+        if kind(found.get(path)) != kind(gradients.get(path)):
+            raise ValueError(
+                f"{trees.name(path)} is {kind(gradients.get(path))} in the gradient, "
+                f"but the preconditioner returned {kind(found.get(path))} for it. "
+                "Return a tree with the gradient's structure and shapes."
+            )
+
+
+def same_unknowns(old: Mapping[str, str], new: Mapping[str, str]) -> None:
+    for path in sorted(old.keys() | new.keys()):
+        if old.get(path) != new.get(path):
+            raise ValueError(
+                f"resume is the solution of another problem. {trees.name(path)} was "
+                f"{old.get(path, 'absent')} there, and is {new.get(path, 'absent')} "
+                "here. Pass the same kind of parameters and mask, or drop resume."
+            )
 
 
 def params_given(params: optax.Params | None) -> None:

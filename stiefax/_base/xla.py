@@ -91,18 +91,18 @@ def runtime_index(index: int) -> Array:
 
 
 def in_any_order(earlier: Any, function: Callable[[Any], Any], arguments: Any) -> Any:
-    """The earlier results, and `function(arguments)`, as the next two functions give."""
+    """Like the next two functions, but sets no order."""
     return earlier, function(arguments)
 
 
 def after_barrier(earlier: Any, function: Callable[[Any], Any], arguments: Any) -> Any:
-    """Starts the function only once the earlier results exist, on an accelerator."""
+    """Returns `earlier` and `function(arguments)`, in that order on an accelerator."""
     earlier, arguments = jax.lax.optimization_barrier((earlier, arguments))
     return earlier, function(arguments)
 
 
 def after_branch(earlier: Any, function: Callable[[Any], Any], arguments: Any) -> Any:
-    """Starts the function only once the earlier results exist, on a CPU.
+    """Returns `earlier` and `function(arguments)`, in that order on a CPU.
 
     The CPU's scheduler ignores barriers. So the function runs in a branch that is
     always taken, but whose condition reads one of the earlier results.
@@ -118,15 +118,16 @@ def after_branch(earlier: Any, function: Callable[[Any], Any], arguments: Any) -
     return earlier, jax.lax.cond(always, function, never_taken, arguments)
 
 
-def sharded_like(value: Array, like: Array, runtime_true: Array) -> Array:
+def sharded_like(value: Array, like: Array, runtime_false: Array) -> Array:
     """The value, which on an auto mesh then takes the sharding of another array.
 
     That sharding cannot be read while tracing. But the compiler gives the operands of
     an entrywise operation one sharding, so a `where` that always picks the value works.
+    If both operands already have one, the first operand's wins.
     """
     if value.shape != like.shape or not jax.typeof(like).sharding.mesh.auto_axes:
         return value
-    return jnp.where(runtime_true, value, like.astype(value.dtype))
+    return jnp.where(runtime_false, like.astype(value.dtype), value)
 
 
 def sharding_axes(array: Array) -> tuple[str, ...]:

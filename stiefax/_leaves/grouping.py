@@ -1,8 +1,8 @@
 """Runs a function of one leaf's arrays on all leaves, in a form that suits the device.
 
-Leaves of one shape are copied into a stack and stepped as a batch. Leaf by leaf, a model
-would take minutes to compile, and a GPU's host would wait for the loops of every leaf.
-But one stack of everything needs scratch of several models. So the leaves are cut into
+Leaves of one shape are copied into a stack and stepped as a batch. Leaf by leaf, a
+model would compile slowly, and a GPU's host would wait for the loops of every leaf. But
+one stack of everything needs scratch of several models. So the leaves are cut into
 chunks, which are made to run one after another.
 
 - An accelerator gets a few large chunks.
@@ -133,6 +133,6 @@ def _take(stacked: Any, index: Array, point: Array) -> Any:
         taken = jax.lax.dynamic_index_in_dim(
             array, index, keepdims=False, allow_negative_indices=False
         )
-        return xla.sharded_like(taken, point, index >= 0)
+        return xla.sharded_like(taken, point, index < 0)
 
     return jax.tree.map(take, stacked)

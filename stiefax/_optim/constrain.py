@@ -12,7 +12,7 @@ from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise, masks, meshes, parts
 from stiefax._leaves.layouts import ResolvedLayout
 from stiefax._leaves.masks import Mask
-from stiefax._step.orthogonalize import newton_schulz_step, polar_factor
+from stiefax._step import orthogonalize
 
 
 class ConstrainState(NamedTuple):
@@ -124,15 +124,13 @@ def orthonormalize(params: PyTree, mask: Mask = None) -> PyTree:
     for path in resolved:
         leaf_checks.has_values(path, leaves[path])
     selected = leafwise.matrices(parts.split(params, resolved, parts.UNSCALED)[0])
-    for path, matrices in leafwise.map_matrices(_nearest, selected).items():
+    for path, matrices in leafwise.map_matrices(
+        orthogonalize.nearest, selected
+    ).items():
         leaf, matrices = leaves[path], resolved[path].rescale(matrices, 1)
         matrices = matrices.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
         leaves[path] = meshes.placed_like(resolved[path].to_leaf(matrices, leaf), leaf)
     return trees.rebuild(params, leaves)
-
-
-def _nearest(matrices: Array) -> Array:
-    return newton_schulz_step(polar_factor(linalg.widen(matrices)))
 
 
 def _warn_if_unconstrained(

@@ -1,6 +1,9 @@
-"""One iteration: Optax's L-BFGS direction, and its zoom line search along the curve."""
+"""One iteration of the solver, which `minimize` and `cayley_lbfgs` share.
 
-from collections.abc import Callable
+It updates the curvature pairs, tests for convergence if the point looks finished, and
+otherwise searches along the L-BFGS direction or the test's Newton step.
+"""
+
 from typing import Any, NamedTuple
 
 import jax
@@ -8,133 +11,180 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from stiefax._base import linalg
-from stiefax._base.trees import PyTree
-from stiefax._leaves.leafwise import Leaves
-from stiefax._solver.problem import Position, Problem, divide, dot, norm
+from stiefax._solver import convergence, curvature, line_search, vectors
+from stiefax._solver.curvature import Pairs
+from stiefax._solver.problem import Position, Problem, epsilon, real_dtype
+from stiefax._solver.solution import Status
+from stiefax._solver.vectors import Vector
 
-# As in `optax.lbfgs`.
-_MOST_TRIALS = 20
-# The curve has all but ended here, and its solve has a condition of only 65.
-_LONGEST_STEP = 16.0
-# A loss is known to this many roundings of itself, and of what its point can change.
-_NOISE_ULPS = 16
-# A search can shorten a step a million times, so the next one overlaps it by half.
+# The line search takes the loss to be known to this many times its expected noise,
+# which allows for the rounding errors of a long sum.
+_NOISE_FACTOR = 16
+# A gradient looks finished at ε to this power, relative to its leaf's scale. That is 24
+# machine epsilons in float32, and 1,400 in float64, which has digits to spare.
+_GRADIENT_POWER = 0.8
+# The Hessian is symmetric, so s₁ᵀy₂ = s₂ᵀy₁ for short steps. When the two differ by this
+# share, rounding errors are a tenth of the gradient's changes.
+_ASYMMETRY = 0.1
+# After a failed search, the next first trial is this much shorter. A search that only
+# bisects covers a factor of 1e6, so the two overlap by half.
 _RETREAT = 1e-3
+# After this many iterations in a row without progress, a point that passes the test is
+# accepted even though its Newton step is long. After twice as many, the solver gives up.
+_PATIENCE = 2
+# The value of `Memory.failures` at a point that has converged.
+CONVERGED = -1
 
 
 class Memory(NamedTuple):
-    """What an iteration leaves for the next."""
+    """What an iteration leaves for the next. It is a stored format.
 
-    pairs: Any
-    unit: Array  # Divides the loss, so that its scale has no say.
-    reach: Array  # The length of the step that starts afresh.
-    failures: Array  # Searches in a row that found no point.
+    Attributes:
+      pairs: the curvature pairs, in Optax's L-BFGS state.
+      unit: the gradients in `pairs` are divided by this, to keep their products in range.
+      reach: the length of the first step after the pairs have been reset.
+      failures: iterations in a row without progress, or `CONVERGED`.
+      evaluations: of the loss and its derivatives, so far.
+    """
+
+    pairs: Pairs
+    unit: Array
+    reach: Array
+    failures: Array
     evaluations: Array
 
 
-class _Trial(NamedTuple):
-    slope: Array
-    position: Position
-
-
-def start(problem: Problem, point: Leaves, size: int) -> Memory:
-    one, zero = jnp.ones((), problem.dtype), jnp.zeros((), jnp.int32)
+def start(point: Any, size: int) -> Memory:
+    """An empty memory, for a vector or for leaves by path."""
+    one = jnp.ones((), real_dtype(jax.tree.leaves(point)))
+    zero = jnp.zeros((), jnp.int32)
     return Memory(optax.scale_by_lbfgs(size).init(point), one, one, zero, zero)
+
+
+def status(memory: Memory, value: Array, gradient_norm: Array) -> Array:
+    """Why the solver stops, or `MAX_STEPS` if it could go on."""
+    found = jnp.where(
+        memory.failures >= 2 * _PATIENCE, Status.STALLED, Status.MAX_STEPS
+    )
+    found = jnp.where(memory.failures == CONVERGED, Status.CONVERGED, found)
+    is_finite = jnp.isfinite(value) & jnp.isfinite(gradient_norm)
+    return jnp.where(is_finite, found, Status.NOT_FINITE).astype(jnp.int32)
 
 
 def advance(
     problem: Problem,
-    loss: Callable[[PyTree], Any],
     here: Position,
-    tangent: Leaves,
+    tangent: Vector,
     memory: Memory,
+    tolerance: Array | None = None,
+    may_move: Array | bool = True,
 ) -> tuple[Position, Memory]:
-    """The next position, which is this one if the search fails."""
-    direction, memory = _direction(problem, here.point, tangent, memory)
-    noise = jnp.abs(here.value) + norm(here.gradient) * norm(here.point)
-    noise *= _NOISE_ULPS * problem.epsilon
-    slope = dot(divide(tangent, memory.unit), direction)
-    there, trials = _search(problem, loss, here, direction, slope, memory.unit, noise)
+    """The next position, which is `here` if it has converged or the search fails.
 
-    length = norm(optax.tree.sub(there.point, here.point))
-    found = (
-        jnp.isfinite(there.value) & (there.value <= here.value + noise) & (length > 0)
-    )
-    reach = jnp.where(found, length, _RETREAT * memory.reach)
-    return optax.tree.where(found, there, here), memory._replace(
-        reach=jnp.clip(reach, problem.epsilon**2, 1),
-        failures=jnp.where(found, 0, memory.failures + 1),
-        evaluations=memory.evaluations + trials.astype(jnp.int32),
-    )
-
-
-def _direction(
-    problem: Problem, point: Leaves, tangent: Leaves, memory: Memory
-) -> tuple[Leaves, Memory]:
-    # A pair without positive curvature would lead to saddles, or uphill. So would none
-    # at all, after a failed search, lead nowhere new. Both start afresh.
-    pairs: Any = memory.pairs
-    moved: Any = optax.tree.sub(point, pairs.params)
-    changed: Any = optax.tree.sub(divide(tangent, memory.unit), pairs.updates)
-    least = problem.epsilon * jnp.sqrt(dot(moved, moved) * dot(changed, changed))
-    keep = (pairs.count > 0) & (dot(moved, changed) > least)
-    pairs = optax.tree.where(keep, pairs, optax.tree.zeros_like(pairs))
-    length = norm(tangent)
-    unit = jnp.where(keep | (length == 0), memory.unit, length / memory.reach)
-
-    gradient = divide(tangent, unit)
-    lbfgs = optax.scale_by_lbfgs(len(pairs.weights_memory))
-    uphill, new_pairs = lbfgs.update(gradient, pairs, point)
-    uphill = optax.tree.where(dot(gradient, uphill) > 0, uphill, gradient)
-    direction = optax.tree.cast_like(optax.tree.scale(-1, uphill), point)
-    return direction, memory._replace(
-        pairs=optax.tree.cast_like(new_pairs, pairs), unit=unit
-    )
-
-
-def _search(
-    problem: Problem,
-    loss: Callable[[PyTree], Any],
-    here: Position,
-    direction: Leaves,
-    slope: Array,
-    unit: Array,
-    noise: Array,
-) -> tuple[Position, Array]:
-    """The position that the search ends on, and how many it evaluated.
-
-    Optax keeps only the accepted trial's gradient. So it searches a line of `_Trial`s
-    whose first field is the distance, and whose "gradient" is the whole trial.
+    Args:
+      problem: what is minimised.
+      here: the current position.
+      tangent: the tangent part of its gradient.
+      memory: from the last iteration.
+      tolerance: a bound on the norm of `tangent`, which replaces the default test.
+      may_move: whether to take a step, or only to test for convergence.
     """
-
-    def evaluate(probe: _Trial) -> tuple[Array, _Trial]:
-        point, velocity = problem.move(here.point, direction, probe.slope)
-        there = problem.evaluate(loss, point)
-        slope = dot(divide(there.gradient, unit), velocity)
-        return (there.value - here.value + noise) / unit, _Trial(slope, there)
-
-    score = jax.custom_vjp(lambda probe: evaluate(probe)[0])
-    score.defvjp(evaluate, lambda trial, _: (trial,))
-
-    matrices = problem.selected(direction).values()
-    longest = jnp.max(jnp.array([jnp.max(linalg.norm(each)) for each in matrices]))
-    search = optax.scale_by_zoom_linesearch(
-        _MOST_TRIALS,
-        max_learning_rate=_LONGEST_STEP / longest,
-        # The score starts at the noise. Within that much, slopes decide alone.
-        approx_dec_rtol=1.0,
-        initial_guess_strategy="one",
+    memory = _remember(here.point, tangent, memory)
+    gradient_norms = vectors.leaf_norms(here.gradient) / memory.unit
+    ascent = curvature.inverse_hessian_product(
+        problem, memory.pairs, gradient_norms, memory.reach
     )
-    first = _Trial(slope, here)
-    origin = optax.tree.zeros_like(first)
-    line = origin._replace(slope=jnp.ones_like(slope))
-    state: Any = search.update(
-        line,
-        search.init(origin),
-        origin,
-        value=noise / unit,
-        grad=first,
-        value_fn=lambda probe: score(probe),
+    direction = vectors.times(-1, ascent)
+    noise = _NOISE_FACTOR * convergence.expected_noise(here)
+
+    least_gain, test_cost = jnp.full_like(noise, -jnp.inf), jnp.int32(0)
+    if tolerance is None:
+        is_level = jnp.abs(vectors.dot(tangent, direction)) <= noise
+        is_tested = is_level & _looks_finished(problem, memory.pairs, gradient_norms)
+        is_tested |= memory.failures > 0
+        verdict = _test_if(is_tested, problem, here, tangent)
+        is_patient = memory.failures < _PATIENCE
+        converged = verdict.clear | (verdict.passed & ~is_patient)
+        use_newton = vectors.dot(tangent, verdict.direction) < 0
+        direction = optax.tree.where(use_newton, verdict.direction, direction)  # type: ignore[assignment]
+        noise, test_cost = jnp.maximum(noise, verdict.noise), verdict.evaluations
+        # After a test, a step has made progress only if the loss shows it.
+        least_gain = jnp.where(is_tested, verdict.noise / 2, least_gain)
+    else:
+        converged = vectors.norm(tangent) <= tolerance
+
+    slope = vectors.dot(tangent, direction).astype(noise.dtype)
+    searches = ~converged & may_move
+    there, trials = line_search.search(
+        problem, here, direction, slope, noise, searches & (slope < 0)
+    )
+    length = vectors.norm(vectors.add(there.point, -1, here.point))
+    reach = jnp.where(length > 0, length, _RETREAT * memory.reach)
+    reach = jnp.clip(reach, epsilon(here.point) ** 2, 1)
+    progressed = (length > 0) & (here.value - there.value > least_gain)
+    failures = jnp.maximum(memory.failures, 0)
+    failures = jnp.where(progressed, 0, failures + searches)
+    return there, memory._replace(
+        reach=jnp.where(searches, reach, memory.reach),
+        failures=jnp.where(converged, CONVERGED, failures),
+        evaluations=memory.evaluations + test_cost + trials,
+    )
+
+
+def _remember(point: Vector, tangent: Vector, memory: Memory) -> Memory:
+    """Adds the pair of the last step, and makes this point the current one."""
+    pairs = memory.pairs
+    step = vectors.add(point, -1, pairs.params)
+    change = vectors.add(vectors.divided(tangent, memory.unit), -1, pairs.updates)
+    step_norms = vectors.leaf_norms(step)
+    rounding = epsilon(point) * jnp.sum(step_norms * vectors.leaf_norms(change))
+    is_curved = (pairs.count > 0) & (vectors.dot(step, change) > rounding)
+    # A resumed solve starts without a step, and keeps its pairs as they are.
+    is_resumed = (pairs.count > 0) & ~jnp.any(step_norms) & (memory.failures <= 0)
+
+    # Reset the history after non-positive curvature or a failed line search.
+    empty: Any = optax.tree.zeros_like(pairs)
+    kept = optax.tree.where(is_resumed, pairs, empty._replace(count=empty.count + 1))
+    pairs = optax.tree.where(is_curved, curvature.appended(pairs, step, change), kept)
+    length = vectors.norm(tangent)
+    keeps_unit = is_curved | is_resumed | (length == 0)
+    unit = jnp.where(keeps_unit, memory.unit, length / memory.reach)
+    pairs = pairs._replace(params=point, updates=vectors.divided(tangent, unit))  # type: ignore[union-attr]
+    return memory._replace(pairs=pairs, unit=unit)
+
+
+def _looks_finished(problem: Problem, pairs: Pairs, gradient_norms: Array) -> Array:
+    """Whether every leaf's gradient is tiny, or the pairs show mostly rounding errors.
+
+    This costs no evaluation. It only chooses when to run the test of convergence.
+    """
+    steps, changes = curvature.lengths(pairs)
+    relative_steps = jnp.max(
+        steps / problem.sizes(pairs.params)[None], 1, keepdims=True
+    )
+    stiffness = jnp.max(
+        changes / relative_steps, 0, where=relative_steps > 0, initial=0
+    )
+    tolerances = epsilon(pairs.params) ** _GRADIENT_POWER * (gradient_norms + stiffness)
+    is_small = jnp.all(vectors.leaf_norms(pairs.updates) <= tolerances)
+
+    step, change, weight = curvature.pair(pairs, 0)
+    earlier_step, earlier_change, earlier_weight = curvature.pair(pairs, 1)
+    asymmetry = vectors.dot(step, earlier_change) - vectors.dot(earlier_step, change)
+    asymmetry *= jnp.sqrt(weight) * jnp.sqrt(earlier_weight)
+    return is_small | (jnp.abs(asymmetry) > _ASYMMETRY) | (weight == 0)
+
+
+def _test_if(
+    wanted: Array, problem: Problem, here: Position, tangent: Vector
+) -> convergence.Verdict:
+    """A loop of one iteration or none. Under `vmap`, a `cond` would always run it."""
+    no, zero = jnp.array(False), jnp.zeros_like(here.value)
+    untested = convergence.Verdict(
+        no, no, vectors.times(0, tangent), zero, jnp.int32(0)
+    )
+    return jax.lax.while_loop(
+        lambda carry: carry[0],
+        lambda _: (no, convergence.test(problem, here, tangent)),
+        (wanted, untested),
     )[1]
-    return state.grad.position, state.info.num_linesearch_steps

@@ -1,10 +1,12 @@
 """The solver as a gradient transformation."""
 
+import difflib
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -15,8 +17,11 @@ from stiefax._leaves import leafwise, parts
 from stiefax._leaves.masks import Mask
 from stiefax._leaves.roles import Role
 from stiefax._optim import states
-from stiefax._solver import iteration
+from stiefax._solver import iteration, problem, vectors
+from stiefax._solver.iteration import Memory
 from stiefax._solver.problem import Position, Problem
+from stiefax._solver.unknowns import Unknowns
+from stiefax._solver.vectors import Vector
 from stiefax._step import repair
 
 
@@ -25,22 +30,32 @@ class CayleyLBFGSState(NamedTuple):
 
     value: Array
     grad: PyTree
-    memory: iteration.Memory
+    memory: Memory
     selection: PyTree
+
+    @property
+    def converged(self) -> Array:
+        """Whether the last update found its point converged, as `minimize` would."""
+        return self.memory.failures == iteration.CONVERGED
 
 
 def cayley_lbfgs(
-    mask: Mask = None, *, memory_size: int = 10
+    mask: Mask = None,
+    *,
+    memory_size: int = 10,
+    preconditioner: Callable[[PyTree, PyTree], PyTree] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """L-BFGS with a line search along the Cayley curve, for a deterministic loss.
 
     It is called as `optax.lbfgs` is, and moves constrained and free leaves together.
-    If a search fails, the update is zero, and the next is a shorter steepest descent.
-    The first update of a start off the manifold only moves it there.
+    Each update is one iteration of `minimize`. It is zero if the line search fails, and
+    once `state.converged` is true. The first update of a start off the manifold only
+    moves it there. Extra arguments of `update` reach `value_fn` if it accepts them.
 
     Args:
-      mask: as in `constrain`. `None` reads every leaf as `"stack"`.
-      memory_size: how many past steps estimate the curvature.
+      mask: as in `minimize`.
+      memory_size: likewise.
+      preconditioner: likewise.
 
     Examples:
       >>> import jax, jax.numpy as jnp, optax, stiefax
@@ -59,20 +74,22 @@ def cayley_lbfgs(
       >>> print(f"{loss(point):.3f}")
       -1.000
     """
-    checks.count("memory_size", memory_size)
+    checks.lbfgs(memory_size, preconditioner)
 
     def init(params: PyTree) -> CayleyLBFGSState:
         if trees.is_probe(params):
             unlike: Any = trees.UNLIKE_PARAMS
             return CayleyLBFGSState(unlike, params, unlike, unlike)
-        problem = Problem(params, mask)
-        point = problem.flatten(params, parts.POINTS)
-        states.warn_if_off_manifold(problem.selected(point), repair=True)
+        unknowns = Unknowns(params, mask)
+        leaves = unknowns.by_path(params, parts.POINTS)
+        selected = {path: leaves[path] for path in unknowns.layouts}
+        states.warn_if_off_manifold(selected, repair=True)
+        memory = iteration.start(leaves, memory_size)
         return CayleyLBFGSState(
-            value=jnp.full((), jnp.inf, problem.dtype),
-            grad=optax.tree.zeros_like(params),
-            memory=iteration.start(problem, point, memory_size),
-            selection=parts.selection(params, problem.resolved),
+            value=jnp.full_like(memory.unit, jnp.inf),
+            grad=optax.tree.zeros_like(unknowns.only(params)),
+            memory=memory,
+            selection=parts.selection(params, unknowns.layouts),
         )
 
     def update(
@@ -90,52 +107,85 @@ def cayley_lbfgs(
                 "A line search needs the loss. Call tx.update(grad, state, params, "
                 "value=value, grad=grad, value_fn=loss), or use stiefax.minimize."
             )
-        problem = Problem(params, mask)
-        parts.check_selection(state.selection, problem.resolved, params)
-        parts.check_gradients(updates, params, None)
-        named = inspect.signature(value_fn).parameters.keys() & extra_args.keys()
-        loss = functools.partial(value_fn, **{name: extra_args[name] for name in named})
+        unknowns = Unknowns(params, mask)
+        parts.check_selection(state.selection, unknowns.layouts, params)
+        parts.check_gradients(unknowns.only(updates), unknowns.only(params), None)
+        loss = functools.partial(value_fn, **_arguments_for(value_fn, extra_args))
+        point = unknowns.to_vector(params, parts.POINTS)
+        gradient: Any = unknowns.to_vector(updates, parts.GRADIENTS)
+        gradient = optax.tree.cast_like(gradient, point)
+        here = Position(point, jnp.asarray(value, problem.real_dtype(point)), gradient)
 
-        point = problem.flatten(params, parts.POINTS)
-        gradient = optax.tree.cast_like(
-            problem.flatten(updates, parts.GRADIENTS), point
-        )
-        here = Position(point, jnp.asarray(value, problem.dtype), gradient)
-        tangent = problem.tangent(here)
-        there, memory = iteration.advance(problem, loss, here, tangent, state.memory)
-
-        # What was known at a point off the manifold is of no use on it.
-        mended, disturbed = leafwise.unzip(
-            leafwise.map_matrices(
-                _mend, problem.selected(point), gives=(Role.MATRIX, Role.NUMBER)
-            ),
-            2,
-        )
-        unknown = here._replace(
-            point=point | mended, value=jnp.full_like(here.value, jnp.inf)
-        )
-        there, memory = optax.tree.where(
-            jnp.any(jnp.array([jnp.any(each) for each in disturbed.values()])),
-            (unknown, iteration.start(problem, point, memory_size)),
-            (there, memory),
-        )
-
-        # A NaN gradient shows in its own matrix, as with the other optimisers.
-        changes = {
-            path: there.point[path] - point[path] + 0 * tangent[path] for path in point
-        }
-        grad = problem.unflatten(optax.tree.conj(there.gradient), parts.GRADIENTS)
-        return problem.unflatten(changes, parts.POINTS), CayleyLBFGSState(
+        with jax.default_matmul_precision("highest"):
+            posed = problem.pose(unknowns, point, loss, preconditioner=preconditioner)
+            memory = _convert(state.memory, unknowns.stack)
+            change, there, memory = _update(posed, here, memory)
+        conjugated: Any = optax.tree.conj(there.gradient)
+        grad = unknowns.to_tree(conjugated, parts.GRADIENTS)
+        return unknowns.to_tree(change, parts.POINTS), CayleyLBFGSState(
             there.value,
             trees.rebuild(state.grad, trees.by_path(grad)),
-            memory,
+            _convert(memory, unknowns.unstack),
             state.selection,
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _mend(point: Array) -> tuple[Array, Array]:
+def _arguments_for(value_fn: Any, extra_args: dict[str, Any]) -> dict[str, Any]:
+    """Those that the loss accepts. Others may be meant for another part of a chain."""
+    _, *parameters = inspect.signature(value_fn).parameters.values()
+    names = [each.name for each in parameters]
+    if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        # Optax's line searches take `grad` for themselves.
+        names += extra_args.keys() - {"grad"}
+    missing = [name for name in names if name not in extra_args]
+    for given in extra_args.keys() - {"grad", *names}:
+        if nearest := difflib.get_close_matches(given, missing, 1):
+            raise ValueError(
+                f"update got the argument {given!r}, which value_fn does not take. It "
+                f"does take {nearest[0]!r}, which was not given. Correct the name."
+            )
+    return {name: extra_args[name] for name in names if name in extra_args}
+
+
+def _convert(memory: Memory, convert: Callable[[Any, int], Any]) -> Memory:
+    """The state holds the pairs by path, and the iteration works on stacks."""
+    pairs = memory.pairs
+    return memory._replace(
+        pairs=pairs._replace(
+            params=convert(pairs.params, 0),
+            updates=convert(pairs.updates, 0),
+            diff_params_memory=convert(pairs.diff_params_memory, 1),
+            diff_updates_memory=convert(pairs.diff_updates_memory, 1),
+        )
+    )
+
+
+@jax.jit
+def _update(
+    posed: Problem, here: Position, memory: Memory
+) -> tuple[Vector, Position, Memory]:
+    tangent = posed.project(here.point, here.gradient)
+    there, memory = iteration.advance(posed, here, tangent, memory)
+
+    # What was known at a point off the manifold is of no use on it.
+    roles = Role.MATRIX, Role.NUMBER
+    found: Any = posed.on_manifold(_restore, here.point, gives=roles)
+    restored, disturbed = leafwise.unzip(found, 2)
+    point = problem.replaced(here.point, restored)
+    unevaluated = here._replace(point=point, value=jnp.full_like(here.value, jnp.inf))
+    empty = iteration.start(point, len(memory.pairs.weights_memory))
+    is_off = jnp.any(jnp.array([jnp.any(each) for each in disturbed.values()]))
+    there, memory = optax.tree.where(is_off, (unevaluated, empty), (there, memory))  # type: ignore[misc, str-unpack, assignment]
+
+    # Adding 0·gradient shows a NaN in its own matrix, as the other optimisers do.
+    change = vectors.add(vectors.add(there.point, -1, here.point), 0, tangent)
+    return change, there, memory
+
+
+def _restore(point: Array) -> tuple[Array, Array]:
+    """The polar factor of each disturbed matrix, and which ones those are."""
     tolerance = repair.tolerance(point, "highest")
-    mended, drift = repair.reorthonormalize(point, tolerance)
-    return mended, drift > tolerance
+    restored, drift = repair.reorthonormalize(point, tolerance)
+    return restored, drift > tolerance

@@ -1,4 +1,4 @@
-"""Runs the solver until the tangent gradient is small."""
+"""Runs the solver's iteration until it stops."""
 
 import functools
 from collections.abc import Callable
@@ -6,76 +6,59 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from stiefax._base import checks, linalg
+from stiefax._base import checks, leaf_checks
 from stiefax._base.trees import PyTree
 from stiefax._leaves import parts
 from stiefax._leaves.masks import Mask
-from stiefax._optim.constrain import orthonormalize
-from stiefax._solver import iteration
-from stiefax._solver.problem import Position, Problem, dot, norm
-
-_MEMORY_SIZE = 10
-# By then, steps from the last one's length down to below rounding have all failed.
-_MOST_FAILURES = 4
-# The default tolerance is ε to this power, of the gradient's scale: 24 roundings in
-# float32, and 1,400 in float64, which has digits to spare.
-_TOLERANCE_POWER = 0.8
-# Stiffness that no step has seen for a few dozen steps belongs to another place.
-_FORGETTING = 0.9
-
-
-class Solution(NamedTuple):
-    """What `minimize` found.
-
-    Attributes:
-      params: the best finite point, to within the rounding of the loss.
-      value: the loss there.
-      gradient_norm: the norm of its tangent gradient, over all leaves.
-      steps: how many line searches were made.
-      evaluations: how often the loss and its gradient were computed.
-      converged: whether `gradient_norm` is at most the tolerance.
-    """
-
-    params: PyTree
-    value: Array
-    gradient_norm: Array
-    steps: Array
-    evaluations: Array
-    converged: Array
-
-
-class _Progress(NamedTuple):
-    here: Position
-    tangent: Any
-    memory: iteration.Memory
-    stiffness: Array
-    steps: Array
+from stiefax._solver import derivatives, iteration, problem, vectors
+from stiefax._solver.iteration import Memory
+from stiefax._solver.problem import Position, Problem
+from stiefax._solver.solution import History, Solution, Status
+from stiefax._solver.unknowns import Unknowns
+from stiefax._solver.vectors import Vector
+from stiefax._step import orthogonalize
 
 
 def minimize(
-    loss: Callable[[PyTree], ArrayLike],
+    loss: Callable[..., Any],
     params: PyTree,
     mask: Mask = None,
     *,
+    args: tuple[Any, ...] = (),
+    has_aux: bool = False,
     tolerance: ArrayLike | None = None,
     max_steps: int = 1000,
+    memory_size: int = 10,
+    preconditioner: Callable[[PyTree, PyTree], PyTree] | None = None,
+    history: bool = False,
+    resume: Solution | None = None,
 ) -> Solution:
     """Finds a local minimum of a deterministic loss, with chosen leaves orthonormal.
 
-    It runs `cayley_lbfgs` from the nearest orthonormal start. Each call compiles the
-    loss; to solve many problems, put the call under `jax.jit` or `jax.vmap`.
+    It runs L-BFGS along the Cayley curve, from the nearest orthonormal start. A later
+    call with the same loss and shapes reuses the compiled solver. The solution can be
+    differentiated with respect to `args` and to whatever the loss closes over.
 
     Args:
-      loss: a smooth function from the parameters to a real scalar.
-      params: the start, real or complex, in single or double precision.
-      mask: as in `constrain`. `None` reads every leaf as `"stack"`.
-      tolerance: for the norm of the tangent gradient. `None` is a little above what
-        rounding leaves of it, whatever the scale of the loss.
-      max_steps: after which it gives up.
+      loss: a smooth function `loss(params, *args)` with a real scalar result. It is
+        traced at the highest matmul precision.
+      params: the start. Real and complex leaves are the unknowns, in single or double
+        precision. All other leaves are carried along unchanged.
+      mask: as in `constrain`. `None` reads every leaf as `"stack"`, and `False` leaves
+        every leaf free.
+      args: further arguments of the loss.
+      has_aux: whether the loss returns a pair, whose second part becomes `Solution.aux`.
+      tolerance: `None` solves until the loss cannot fall by more than its rounding
+        error. A number is a bound on the norm of the tangent gradient instead.
+      max_steps: after this many line searches, the solver gives up.
+      memory_size: how many past steps estimate the curvature.
+      preconditioner: `preconditioner(params, gradient)` applies an approximate inverse
+        Hessian, symmetric and positive definite, to a tree like the gradient.
+      history: whether to record each step's loss and gradient norm.
+      resume: an earlier solution, whose curvature pairs the solver starts with.
 
     Examples:
       >>> import jax.numpy as jnp, stiefax
@@ -84,88 +67,119 @@ def minimize(
       >>> print(f"{found.value:.3f} {found.converged}")
       -3.000 True
     """
-    if tolerance is not None:
-        rule = "a number of at least 0, or None"
-        checks.number("tolerance", tolerance, lambda value: value >= 0, rule)
-    checks.iterations(max_steps, "max_steps")
-    return jax.jit(functools.partial(_minimize, loss, mask))(
-        params, tolerance, max_steps
+    checks.solve(args, has_aux, tolerance, max_steps, history)
+    checks.lbfgs(memory_size, preconditioner)
+    unknowns = Unknowns(params, mask)
+    start = unknowns.to_vector(params, parts.POINTS)
+    memory = _resumed(resume, unknowns, memory_size)
+    # A GPU's default precision would round the loss to three digits.
+    with jax.default_matmul_precision("highest"):
+        posed = problem.pose(unknowns, start, loss, args, has_aux, preconditioner)
+        recorded_steps = int(max_steps) if history else None
+        found = _solve(
+            posed, start, memory, tolerance, max_steps, memory_size, recorded_steps
+        )
+    # The description is part of the tree's structure, so it survives `jit` and `vmap`.
+    description = {path: {text: None} for path, text in unknowns.describe().items()}
+    return found._replace(
+        params=unknowns.to_params(found.params), _memory=(description, found._memory)
     )
 
 
-def _minimize(
-    loss: Callable[[PyTree], Any],
-    mask: Mask,
-    params: PyTree,
+def _resumed(resume: Any, unknowns: Unknowns, memory_size: int) -> Memory | None:
+    if resume is None:
+        return None
+    if not isinstance(resume, Solution) or resume._memory is None:
+        raise ValueError(
+            f"resume got a {type(resume).__name__} that holds no curvature pairs. Pass "
+            "the Solution that minimize returned, or drop resume."
+        )
+    description, memory = resume._memory
+    old = {path: min(text) for path, text in description.items()}
+    leaf_checks.same_unknowns(old, unknowns.describe())
+    if (shape := memory.pairs.weights_memory.shape) != (memory_size,):
+        raise ValueError(
+            f"resume holds curvature pairs of shape {shape}, but memory_size="
+            f"{memory_size}. Pass one solution, and the memory_size that it was made with."
+        )
+    return memory
+
+
+class _Progress(NamedTuple):
+    here: Position
+    tangent: Vector
+    memory: Memory
+    steps: Array
+    history: History | None
+    may_move: Array
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6))
+def _solve(
+    posed: Problem,
+    start: Vector,
+    memory: Memory | None,
     tolerance: Array | None,
     max_steps: Array,
+    memory_size: int,
+    recorded_steps: int | None,
 ) -> Solution:
-    problem = Problem(params, mask)
-    point = problem.flatten(orthonormalize(params, mask), parts.POINTS)
+    """The solution, with a vector for its `params`."""
+    arguments = jax.lax.stop_gradient((posed, start, memory, tolerance, max_steps))
+    end = _iterate(*arguments, memory_size, recorded_steps)
+    gradient_norm = vectors.norm(end.tangent)
+    status = iteration.status(end.memory, end.here.value, gradient_norm)
+    converged = status == Status.CONVERGED
+    point, value = derivatives.attach(posed, end.here, converged)
+    evaluations = 1 + end.memory.evaluations
+    solution = Solution(point, value, gradient_norm, end.steps, evaluations, converged)
+    aux = posed.objective(point)[1] if posed.has_aux else None
+    return solution._replace(
+        status=status, aux=aux, history=end.history, _memory=end.memory
+    )
 
-    def is_converged(progress: _Progress) -> Array:
-        scale = norm(progress.here.gradient) + progress.stiffness
-        default = problem.epsilon**_TOLERANCE_POWER * scale
-        small = norm(progress.tangent) <= (default if tolerance is None else tolerance)
-        return small & is_finite(progress)
 
-    def is_finite(progress: _Progress) -> Array:
-        return jnp.isfinite(progress.here.value) & jnp.isfinite(norm(progress.tangent))
-
+def _iterate(
+    posed: Problem,
+    start: Vector,
+    resumed: Memory | None,
+    tolerance: Array | None,
+    max_steps: Array,
+    memory_size: int,
+    recorded_steps: int | None,
+) -> _Progress:
     def unfinished(progress: _Progress) -> Array:
-        hopeful = is_finite(progress) & (progress.memory.failures < _MOST_FAILURES)
-        return hopeful & ~is_converged(progress) & (progress.steps < max_steps)
+        here, tangent, memory, *_ = progress
+        status = iteration.status(memory, here.value, vectors.norm(tangent))
+        return progress.may_move & (status == Status.MAX_STEPS)
 
-    def step(progress: _Progress) -> _Progress:
-        here, tangent, memory, stiffness, steps = progress
-        there, memory = iteration.advance(problem, loss, here, tangent, memory)
-        if tolerance is None:
-            stiffness = _stiffness(problem, here, there, stiffness)
-        return _Progress(there, problem.tangent(there), memory, stiffness, steps + 1)
+    def advance(progress: _Progress) -> _Progress:
+        here, tangent, memory, steps, history, _ = progress
+        # When the steps have run out, one more iteration tests the last point.
+        may_move = steps < max_steps
+        here, memory = iteration.advance(
+            posed, here, tangent, memory, tolerance, may_move
+        )
+        tangent = posed.project(here.point, here.gradient)
+        stepped = may_move & (memory.failures != iteration.CONVERGED)
+        if history is not None:
+            entries = History(here.value, vectors.norm(tangent))
+            is_now = stepped & (jnp.arange(len(history.value)) == steps)
+            history = jax.tree.map(
+                functools.partial(jnp.where, is_now), entries, history
+            )
+        return _Progress(here, tangent, memory, steps + stepped, history, may_move)
 
-    # A start that is already a solution takes no step to learn the stiffness from.
-    points = [point] if tolerance is not None else [point, _nudged(problem, point)]
-    stacked = jax.tree.map(lambda *each: jnp.stack(each), *points)
-    found = jax.lax.map(functools.partial(problem.evaluate, loss), stacked)
-    first, last = (jax.tree.map(lambda x, i=i: x[i], found) for i in (0, -1))
-    progress = _Progress(
-        first,
-        problem.tangent(first),
-        iteration.start(problem, point, _MEMORY_SIZE),
-        _stiffness(problem, first, last, jnp.zeros_like(first.value)),
-        jnp.zeros((), jnp.int32),
-    )
-    progress = jax.lax.while_loop(unfinished, step, progress)
-    return Solution(
-        params=problem.unflatten(progress.here.point, parts.POINTS),
-        value=progress.here.value,
-        gradient_norm=norm(progress.tangent),
-        steps=progress.steps,
-        evaluations=len(points) + progress.memory.evaluations,
-        converged=is_converged(progress),
-    )
-
-
-def _nudged(problem: Problem, point: Any) -> Any:
-    """A point nearby, far enough for `_stiffness` to trust."""
-
-    def nudge(leaf: Array) -> Array:
-        pattern = jnp.cos(jnp.arange(leaf.size)).reshape(leaf.shape)
-        return leaf * (1 + 10 * problem.epsilon**0.5 * pattern).astype(leaf.dtype)
-
-    return jax.tree.map(nudge, point)
-
-
-def _stiffness(problem: Problem, here: Position, there: Position, old: Array) -> Array:
-    """How much the gradient would change if each leaf moved by its own size, or by 1.
-
-    Rounding the point changes it by ε times that. Only long steps count, lest a kink in
-    the loss pass for stiffness.
-    """
-    squared: Any = 0
-    for path, leaf in here.point.items():
-        moved = {path: there.point[path] - leaf}
-        squared += dot(moved, moved) / jnp.maximum(jnp.sum(linalg.squared(leaf)), 1)
-    new = norm(optax.tree.sub(there.gradient, here.gradient)) / jnp.sqrt(squared)
-    trusted = (squared > problem.epsilon) & jnp.isfinite(new)
-    return jnp.where(trusted, jnp.maximum(new, _FORGETTING * old), old)
+    point = problem.replaced(start, posed.on_manifold(orthogonalize.nearest, start))
+    here = posed.evaluate(point)
+    tangent = posed.project(point, here.gradient)
+    memory = iteration.start(point, memory_size)
+    if resumed is not None:
+        pairs = resumed.pairs._replace(params=point)
+        memory = memory._replace(pairs=pairs, unit=resumed.unit, reach=resumed.reach)
+    history = None
+    if recorded_steps is not None:
+        unknown = jnp.full(recorded_steps, jnp.nan, here.value.dtype)
+        history = History(unknown, unknown)
+    progress = _Progress(here, tangent, memory, jnp.int32(0), history, jnp.array(True))
+    return jax.lax.while_loop(unfinished, advance, progress)

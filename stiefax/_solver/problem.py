@@ -1,94 +1,186 @@
-"""A loss of a pytree, as a loss of matrices on the manifold and of free arrays."""
+"""A loss of the solver's vectors, with the geometry of their stacks."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from stiefax._base import leaf_checks, trees
-from stiefax._base.trees import PyTree
-from stiefax._leaves import leafwise, masks, parts
-from stiefax._leaves.leafwise import Leaves
-from stiefax._leaves.masks import Mask
+from stiefax._leaves import leafwise, parts
+from stiefax._solver import tracing, vectors
+from stiefax._solver.tracing import Traced
+from stiefax._solver.unknowns import Unknowns
+from stiefax._solver.vectors import Vector
 from stiefax._step import curve, tangent
 
 
 class Position(NamedTuple):
-    """A point and what is known there, by path. Gradients are conjugated."""
+    """A point, with the loss and its Euclidean gradient, conjugated, there."""
 
-    point: Leaves
+    point: Vector
     value: Array
-    gradient: Leaves
+    gradient: Vector
 
 
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["objective", "preconditioner"],
+    meta_fields=["constrained", "has_aux", "has_hessian"],
+)
+@dataclasses.dataclass(frozen=True)
 class Problem:
-    """The selected leaves are read as matrices without their scale."""
+    """What is minimised, and over what. It can be an argument of `jit`.
 
-    def __init__(self, params: PyTree, mask: Mask) -> None:
-        self.resolved = masks.resolve(mask, params)
-        leaves = trees.by_path(params)
-        for path, leaf in leaves.items():
-            leaf_checks.solver_leaf(path, leaf)
-        limits = [jnp.finfo(jnp.result_type(leaf)) for leaf in leaves.values()]
-        self.dtype = min(limits, key=lambda each: each.eps).dtype
-        self.epsilon = float(max(each.eps for each in limits))
-        self._params = jax.tree.map(jnp.asarray, params)
+    Attributes:
+      objective: from a point to the loss and its auxiliary output.
+      preconditioner: from a point and a gradient to a direction, if there is one.
+      constrained: whether each stack of a vector is on the manifold.
+      has_aux: whether the loss has an auxiliary output.
+      has_hessian: whether JAX can differentiate the loss twice.
+    """
 
-    def flatten(self, tree: PyTree, power: int) -> Leaves:
-        selected, rest = parts.split(
-            jax.tree.map(jnp.asarray, tree), self.resolved, power
-        )
-        return leafwise.matrices(selected) | trees.by_path(rest)
+    objective: Traced
+    preconditioner: Traced | None
+    constrained: tuple[bool, ...]
+    has_aux: bool
+    has_hessian: bool
 
-    def unflatten(self, leaves: Leaves, power: int) -> PyTree:
-        return parts.replace(self._params, self.resolved, leaves, power)
+    def loss(self, point: Vector) -> Array:
+        return self.objective(point)[0]
 
-    def selected(self, leaves: Leaves) -> Leaves:
-        return {path: leaves[path] for path in self.resolved}
+    def evaluate(self, point: Vector) -> Position:
+        value, gradient = jax.value_and_grad(self.loss)(point)
+        return Position(point, value, optax.tree.conj(gradient))  # type: ignore[arg-type]
 
-    def evaluate(self, loss: Callable[[PyTree], Any], point: Leaves) -> Position:
-        def checked(point: Leaves) -> Array:
-            value = loss(self.unflatten(point, parts.POINTS))
-            leaf_checks.loss_value(value)
-            return jnp.asarray(value, self.dtype)
+    def on_manifold(
+        self, function: Callable[..., Any], *arguments: Vector, **options: Any
+    ) -> dict[int, Any]:
+        """The results of a function of matrices, by the index of each such stack."""
+        indices = [index for index, chosen in enumerate(self.constrained) if chosen]
+        stacks: Any = ({i: vector[i] for i in indices} for vector in arguments)
+        return leafwise.map_matrices(function, *stacks, **options)  # type: ignore[return-value]
 
-        value, gradient = jax.value_and_grad(checked)(point)
-        return Position(point, value, optax.tree.conj(gradient))
-
-    def tangent(self, position: Position) -> Leaves:
-        point, _, gradient = position
-        projected = leafwise.map_matrices(
-            tangent.project, self.selected(point), gradient
-        )
-        return gradient | projected
+    def project(self, point: Vector, vector: Vector) -> Vector:
+        """The tangent part of a vector."""
+        return replaced(vector, self.on_manifold(tangent.project, point, vector))
 
     def move(
-        self, point: Leaves, direction: Leaves, distance: Array
-    ) -> tuple[Leaves, Leaves]:
-        """The point at a distance along a direction, and the velocity there."""
-        results = leafwise.map_matrices(
-            curve.at, self.selected(point), direction, distance=distance
+        self, point: Vector, direction: Vector, distance: Array
+    ) -> tuple[Vector, Vector]:
+        """The point at a distance along a direction's curve, and the velocity there."""
+        found: Any = self.on_manifold(curve.at, point, direction, distance=distance)
+        moved, velocity = leafwise.unzip(found, 2)
+        straight = vectors.add(point, distance, direction)
+        return replaced(straight, moved), replaced(direction, velocity)
+
+    def precondition(self, point: Vector, gradient: Vector) -> Vector:
+        """The user's approximate inverse Hessian, as a map of the tangent space."""
+        assert self.preconditioner is not None
+        return self.project(point, self.preconditioner(point, gradient))
+
+    def is_constrained(self, like: Vector) -> np.ndarray:
+        """For each leaf, whether it is on the manifold."""
+        return np.repeat(self.constrained, [len(stack) for stack in like])
+
+    def sizes(self, point: Vector) -> Array:
+        """For each leaf, the length of a step that changes it thoroughly."""
+        norms = vectors.leaf_norms(point)
+        return jnp.where(self.is_constrained(point) | (norms == 0), 1, norms)
+
+    def tangent_gradient(self, point: Vector) -> Vector:
+        return self.project(point, self.evaluate(point).gradient)
+
+    def hessian(self, point: Vector) -> Callable[[Vector], Vector]:
+        """The product of the Riemannian Hessian with tangent vectors at a point.
+
+        It is the tangent part of the derivative of the tangent gradient.
+        """
+        if self.has_hessian:
+            # Reverse mode also works for a loss that has only a custom VJP.
+            _, pullback = jax.vjp(self.tangent_gradient, point)
+
+            def derivative(vector: Vector) -> Any:
+                return optax.tree.conj(*pullback(optax.tree.conj(vector)))
+        else:
+            gradient, sizes = self.tangent_gradient(point), self.sizes(point)
+
+            def derivative(vector: Vector) -> Any:
+                # A step of √ε balances a forward difference's two errors.
+                length = jnp.max(vectors.leaf_norms(vector) / sizes)
+                step = epsilon(point) ** 0.5 / jnp.where(length == 0, 1, length)
+                nearby = self.tangent_gradient(vectors.add(point, step, vector))
+                return vectors.divided(vectors.add(nearby, -1, gradient), step)
+
+        return lambda vector: self.project(point, derivative(vector))
+
+
+def replaced(vector: Vector, stacks: dict[Any, Array]) -> Vector:
+    return [stacks.get(index, stack) for index, stack in enumerate(vector)]
+
+
+def epsilon(vector: Vector) -> float:
+    """The machine epsilon of the least precise leaf."""
+    return max(float(jnp.finfo(stack.dtype).eps) for stack in vector)
+
+
+def real_dtype(vector: Vector) -> np.dtype:
+    """The real dtype of the most precise leaf, which the loss is given."""
+    return min((jnp.finfo(x.dtype) for x in vector), key=lambda info: info.eps).dtype
+
+
+def pose(
+    unknowns: Unknowns,
+    point: Vector,
+    loss: Callable[..., Any],
+    args: tuple[Any, ...] = (),
+    has_aux: bool = False,
+    preconditioner: Callable[..., Any] | None = None,
+) -> Problem:
+    """Traces the user's functions, and refuses those that return the wrong thing."""
+
+    def objective(args: tuple[Any, ...], point: Vector) -> tuple[Array, Any]:
+        result = loss(unknowns.to_params(point), *args)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise ValueError(
+                "With has_aux=True the loss must return a pair (value, aux), but it "
+                f"returned a {type(result).__name__}. Return both, or drop has_aux."
+            )
+        value, aux = result if has_aux else (result, None)
+        leaf_checks.loss_value(value)
+        return jnp.asarray(value, real_dtype(point)), aux
+
+    def precondition(_: Any, point: Vector, gradient: Vector) -> Vector:
+        assert preconditioner is not None
+        given = unknowns.to_tree(gradient, parts.GRADIENTS)
+        found = preconditioner(unknowns.to_params(point), given)
+        leaf_checks.preconditioned(trees.by_path(found), trees.by_path(given))
+        direction = unknowns.to_vector(found, parts.POINTS)
+        return optax.tree.cast_like(direction, gradient)  # type: ignore[return-value]
+
+    traced, traced_preconditioner = tracing.trace(objective, args, point), None
+    try:
+        traced = tracing.identified(traced, _two_derivatives, point)
+        jax.eval_shape(_two_derivatives, traced, point)
+        has_hessian = True
+    # These are what JAX raises for a callback or a loop that it cannot differentiate.
+    except (NotImplementedError, TypeError, ValueError):
+        has_hessian = False
+    if preconditioner is not None:
+        traced_preconditioner = tracing.identified(
+            tracing.trace(precondition, (), point, point), Traced.__call__, point, point
         )
-        moved, velocity = leafwise.unzip(results, 2)
-        straight: Any = optax.tree.add_scale(point, distance, direction)
-        return straight | moved, direction | velocity
+    return Problem(
+        traced, traced_preconditioner, unknowns.constrained, has_aux, has_hessian
+    )
 
 
-def dot(left: Leaves, right: Leaves) -> Array:
-    return sum(jnp.sum(jnp.real(jnp.conj(left[path]) * right[path])) for path in left)  # type: ignore[return-value]
-
-
-def norm(leaves: Leaves) -> Array:
-    """The Euclidean norm of all the leaves, where their squares may be out of range."""
-    entries = (jnp.max(jnp.abs(leaf), initial=0) for leaf in leaves.values())
-    largest = functools.reduce(jnp.maximum, entries)
-    unit = divide(leaves, jnp.where(largest == 0, 1, largest))
-    return largest * jnp.sqrt(dot(unit, unit))
-
-
-def divide(leaves: Leaves, divisor: Any) -> Leaves:
-    return {path: (leaf / divisor).astype(leaf.dtype) for path, leaf in leaves.items()}
+def _two_derivatives(objective: Traced, point: Vector) -> Any:
+    gradient = jax.grad(lambda point: objective(point)[0])
+    first, pullback = jax.vjp(gradient, point)
+    return objective(point), first, pullback(point)

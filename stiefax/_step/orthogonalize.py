@@ -53,6 +53,11 @@ def polar_factor(vectors: ArrayLike) -> Array:
     return _polar_factor(widen(vectors)).astype(vectors.dtype)
 
 
+def nearest(matrices: Array) -> Array:
+    """The polar factors in at least single precision, accurate enough to start from."""
+    return newton_schulz_step(polar_factor(widen(matrices)))
+
+
 def newton_schulz_step(matrix: Array) -> Array:
     """X − X(XᴴX − I)/2, which removes the rounding errors of a factorisation."""
     return matrix - matmul(matrix, gram.error(matrix) / 2)

@@ -1,12 +1,15 @@
-"""Rotates a Llama so that it quantises better, and writes an ordinary checkpoint.
+"""Rotates and scales a language model so that it quantises better.
 
-The written weights are not quantised, so any quantiser can follow.
+The output is an ordinary checkpoint that computes the same function. Its weights are
+not quantised, so any quantiser can follow.
 """
 
 import argparse
 import signal
 from collections.abc import Callable, Sequence
 from pathlib import Path
+
+from stiefax.rotate._formats import FORMATS
 
 
 def _whole(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
@@ -20,7 +23,7 @@ def _whole(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
     return parse
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m stiefax.rotate", description=__doc__)
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, or a name on the Hugging Face hub")
@@ -31,19 +34,36 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         type=Path,
         help="UTF-8 text to learn and test on (default: State of the Union addresses)",
     )
-    for flag, name, kind, default, meaning in (
-        ("--steps", "N", _whole(0), 800, "training steps; 0 keeps Hadamard's rotation"),
-        ("--weight-bits", "B", _whole(2, 16), 4, "the bits of a weight"),
-        ("--activation-bits", "B", _whole(2, 16), None, "those of an activation"),
-        ("--group-size", "G", _whole(3), 64, "how many weights share a scale"),
+    add(
+        "--format",
+        choices=FORMATS,
+        help="the rounding to learn for and to report (default: q4_0, or int if "
+        "--weight-bits or --group-size is given)",
+    )
+    add(
+        "--keep-tied",
+        action=argparse.BooleanOptionalAction,
+        help="leave the residual stream alone, so that a tied model keeps its size "
+        "(default: for tied models)",
+    )
+    add(
+        "--steps",
+        metavar="N",
+        type=_whole(0),
+        default=800,
+        help="training steps; 0 writes the start, with closed-form scales (default: 800)",
+    )
+    for flag, name, kind, meaning in (
+        ("--weight-bits", "B", _whole(2, 16), "for the int formats (default: 4)"),
+        ("--group-size", "G", _whole(3), "weights that share a grid (default: 64)"),
+        ("--activation-bits", "B", _whole(2, 16), "(default: unquantised)"),
     ):
-        described = f"{meaning} (default: {default or 'unquantised'})"
-        add(flag, metavar=name, type=kind, default=default, help=described)
+        add(flag, metavar=name, type=kind, help=meaning)
     return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = _parse(argv)
+    arguments = parse_arguments(argv)
     try:
         from stiefax.rotate import _command
     except ImportError as error:
@@ -58,6 +78,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    # So that a termination cleans up as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A termination, or a closed terminal, then cleans up as Ctrl-C does. A signal that
+    # is being ignored, as under nohup, stays ignored.
+    for number in signal.Signals:
+        if (
+            number.name in ("SIGTERM", "SIGHUP")
+            and signal.getsignal(number) != signal.SIG_IGN
+        ):
+            signal.signal(number, signal.default_int_handler)
     main()

@@ -5,13 +5,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import huggingface_hub
+import huggingface_hub.errors
 
-# What a rotated model takes over unchanged: the tokenizer's files, and a few more.
+# The files that the output takes over unchanged: the tokenizer's, with any code that
+# `auto_map` names for it, the generation settings and the licence.
 COMPANIONS = (
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
-    "vocab.json",
+    "vocab.*",
+    "*.model",
+    "*.tiktoken",
+    "*.py",
     "merges.txt",
     "chat_template.*",
     "additional_chat_templates/*",
@@ -42,15 +47,34 @@ def fetch(source: str, patterns: Sequence[str]) -> Path:
         ) from error
 
 
-@contextlib.contextmanager
-def reading(source: str, name: str) -> Iterator[Path]:
-    """Turns a failure to find or parse a file into a message with the remedy."""
-    path = fetch(source, [name]) / name
+def fetch_optional(source: str, patterns: Sequence[str]) -> Path:
+    """Like `fetch`, but offline it settles for the files that the hub's cache holds."""
     try:
-        yield path
+        return fetch(source, patterns)
+    except SystemExit as stopped:
+        if isinstance(
+            stopped.__cause__, huggingface_hub.errors.LocalEntryNotFoundError
+        ):
+            return fetch(source, ["config.json"])
+        raise
+
+
+@contextlib.contextmanager
+def explained(source: str, name: str) -> Iterator[None]:
+    """Turns a failure to find or parse a file into a message with the remedy."""
+    try:
+        yield
     # tokenizers raises the bare Exception.
     except Exception as error:
         raise SystemExit(
             f"Cannot read {name} of {source} ({type(error).__name__}: {error}). "
             + REMEDY
         ) from error
+
+
+@contextlib.contextmanager
+def reading(source: str, name: str) -> Iterator[Path]:
+    """The path of one file, with failures `explained`."""
+    path = fetch(source, [name]) / name
+    with explained(source, name):
+        yield path

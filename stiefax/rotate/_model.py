@@ -1,110 +1,130 @@
-"""A Llama's forward pass, in rotated bases and with few bits."""
+"""The forward pass, one layer at a time, so that only one is ever in memory."""
 
 import functools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
-from tqdm import tqdm
 
-from stiefax.rotate import _weights
-from stiefax.rotate._quantizer import Bits, quantize
-from stiefax.rotate._weights import Layer, Model, Rotations, rotate
+from stiefax.rotate import _formats
+from stiefax.rotate._checkpoint import Checkpoint, Layer
+from stiefax.rotate._config import EMBEDDING, HEAD, NORM, Geometry
 
-# Windows scored at once. Their logits take most of the memory.
-_BATCH_SIZE = 4
-
-
-def _project(
-    inputs: Array, weight: Array, sides: tuple[Array | None, Array | None], bits: Bits
-) -> Array:
-    """Applies a weight to inputs in one basis, and gives the result in another."""
-    inputs, weight = quantize(inputs, bits.activations), weight.astype(inputs.dtype)
-    if bits.weights is not None:
-        weight = _weights.rotate_weight(weight, *sides)
-        return inputs @ quantize(weight, bits.weights, bits.group_size).T
-    # The same product, and far cheaper while there are fewer tokens than outputs.
-    return rotate(_rotate_back(inputs, sides[0]) @ weight.T, sides[1])
+# Applies a projection, such as "q_proj", to its inputs.
+Projection = Callable[[str, Array], Array]
 
 
-def _rotate_back(values: Array, rotation: Array | None) -> Array:
-    return values if rotation is None else rotate(values, rotation.T)
+def widened(tensors: Any) -> Any:
+    return jax.tree.map(lambda tensor: jnp.asarray(tensor, jnp.float32), tensors)
 
 
-def normalize(stream: Array, epsilon: float) -> Array:
-    return stream * jax.lax.rsqrt(jnp.mean(stream**2, -1, keepdims=True) + epsilon)
+def normalize(values: Array, epsilon: float) -> Array:
+    return values * jax.lax.rsqrt(jnp.mean(values**2, -1, keepdims=True) + epsilon)
 
 
-def _with_positions(heads: Array, frequencies: Array) -> Array:
-    angles = jnp.outer(jnp.arange(heads.shape[1], dtype=heads.dtype), frequencies)
-    cosine, sine = jnp.cos(angles)[None, :, None], jnp.sin(angles)[None, :, None]
+def linear(weights: Any, name: str, inputs: Array) -> Array:
+    """A projection with its bias, if it has one."""
+    outputs = inputs @ weights[f"{name}.weight"].T
+    return (
+        outputs + weights[f"{name}.bias"][None]
+        if f"{name}.bias" in weights
+        else outputs
+    )
+
+
+def _with_positions(heads: Array, geometry: Geometry) -> Array:
+    positions = jnp.arange(len(heads), dtype=heads.dtype)
+    angles = jnp.outer(positions, geometry.angles)[:, None]
+    cosine, sine = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(heads, 2, axis=-1)
-    return jnp.concatenate(
-        [first * cosine - second * sine, second * cosine + first * sine], axis=-1
+    rotated = [first * cosine - second * sine, second * cosine + first * sine]
+    return geometry.amplitude * jnp.concatenate(rotated, axis=-1)
+
+
+def decoder_layer(
+    stream: Array, weights: Any, project: Projection, geometry: Geometry, window: Any
+) -> Array:
+    """The residual stream `(tokens, width)` of one sequence, after a layer."""
+    length, head_size = len(stream), 2 * len(geometry.angles)
+
+    def norm(name: str, values: Array) -> Array:
+        if f"{name}.weight" not in weights:
+            return values
+        scale = jax.lax.broadcast_to_rank(weights[f"{name}.weight"], values.ndim)
+        return normalize(values, geometry.epsilon) * scale
+
+    inputs = norm("input_layernorm", stream)
+    queries, keys, values = (
+        project(name, inputs).reshape(length, -1, head_size)
+        for name in ("q_proj", "k_proj", "v_proj")
     )
-
-
-def stream(model: Model, rotations: Rotations, tokens: Array, bits: Bits) -> Array:
-    """The residual stream after the last layer. Rotations need a folded model."""
-    project, head_size = (
-        functools.partial(_project, bits=bits),
-        2 * len(model.frequencies),
+    distances = jnp.arange(length)[:, None] - jnp.arange(length)[None]
+    attended = jax.nn.dot_product_attention(
+        _with_positions(norm("q_norm", queries), geometry),
+        _with_positions(norm("k_norm", keys), geometry),
+        values,
+        mask=((distances >= 0) & (distances < window))[None],
     )
+    stream += project("o_proj", attended.reshape(length, -1))
 
-    def split(values: Array) -> Array:
-        return values.reshape(*tokens.shape, -1, head_size)
+    inputs = norm("post_attention_layernorm", stream)
+    inner = jax.nn.silu(project("gate_proj", inputs)) * project("up_proj", inputs)
+    return stream + project("down_proj", inner)
 
-    def run(
-        stream: Array, inputs: tuple[Layer, Array, Array, Array]
-    ) -> tuple[Array, None]:
-        layer, attention_scale, mlp_scale, value_rotation = inputs
-        sides = _weights.sides(rotations._replace(values=value_rotation))
-        normal = normalize(stream, model.epsilon) * attention_scale
-        values = split(project(normal, layer.value, sides.value))
-        both = split(project(normal, layer.query_key, sides.query_key))
-        queries, keys = jnp.split(
-            _with_positions(both, model.frequencies),
-            [both.shape[2] - values.shape[2]],
-            axis=2,
+
+@functools.partial(jax.jit, static_argnames="activation_bits")
+def _layer_on_all(
+    streams: Array, layer: Layer, geometry: Geometry, window: int, activation_bits: Any
+) -> Array:
+    weights = widened(layer)
+
+    def project(name: str, inputs: Array) -> Array:
+        return linear(
+            weights, name, _formats.round_activations(inputs, activation_bits)
         )
-        attended = jax.nn.dot_product_attention(
-            queries, keys, quantize(values, bits.values), is_causal=True
-        ).reshape(*tokens.shape, -1)
-        stream += project(attended, layer.output, sides.output)
 
-        normal = normalize(stream, model.epsilon) * mlp_scale
-        gate, up = jnp.split(project(normal, layer.gate_up, sides.gate_up), 2, axis=-1)
-        inner = rotate(jax.nn.silu(gate) * up, rotations.down)
-        return stream + project(inner, layer.down, sides.down), None
-
-    embedded = rotate(model.embedding[tokens].astype(jnp.float32), rotations.residual)
-    each = model.layers, model.scales.attention, model.scales.mlp, rotations.values
-    return jax.lax.scan(run, embedded, each)[0]
+    return jax.lax.map(
+        lambda stream: decoder_layer(stream, weights, project, geometry, window),
+        streams,
+    )
 
 
-def logits(model: Model, rotations: Rotations, tokens: Array, bits: Bits) -> Array:
-    # An accelerator's default products would round what should be exact.
-    with jax.default_matmul_precision("highest"):
-        last = normalize(stream(model, rotations, tokens, bits), model.epsilon)
-        return _rotate_back(last, rotations.residual) * model.scales.head @ model.head.T
+def streams(
+    model: Checkpoint,
+    tokens: np.ndarray,
+    change_matrix: Callable[[np.ndarray], np.ndarray] = lambda matrix: matrix,
+    activation_bits: int | None = None,
+) -> Iterator[Array]:
+    """The residual streams `(sequences, tokens, width)` before each layer, and after all.
+
+    Args:
+      model: the checkpoint.
+      tokens: `(sequences, tokens)`.
+      change_matrix: applied to each matrix of the layers, for example to round it.
+      activation_bits: to which each projection's input is rounded.
+    """
+    stream = widened(model.tensor(EMBEDDING)[tokens])
+    for index, window in enumerate(model.config.windows):
+        # Waiting here keeps the layers from piling up in JAX's queue.
+        yield jax.block_until_ready(stream)
+        layer = {
+            name: change_matrix(tensor) if tensor.ndim == 2 else tensor
+            for name, tensor in model.layer(index).items()
+        }
+        geometry = model.config.geometry
+        stream = _layer_on_all(stream, layer, geometry, window, activation_bits)
+    yield stream
 
 
-@jax.jit(static_argnames="bits")
-def loss(model: Model, rotations: Rotations, windows: Array, bits: Bits) -> Array:
-    """The mean cross-entropy of each next token."""
-    return optax.softmax_cross_entropy_with_integer_labels(
-        logits(model, rotations, windows[:, :-1], bits), windows[:, 1:]
-    ).mean()
+def head_of(model: Checkpoint) -> Callable[[Array], Array]:
+    """The function from the last residual stream of one sequence to its logits."""
+    norm, head = (jnp.asarray(model.tensor(name)) for name in (NORM, HEAD))
+    return jax.tree_util.Partial(_logits, norm, head, model.config.geometry.epsilon)
 
 
-def perplexity(
-    model: Model, rotations: Rotations, windows: np.ndarray, bits: Bits
-) -> float:
-    batches = np.split(windows, range(_BATCH_SIZE, len(windows), _BATCH_SIZE))
-    losses = [
-        float(loss(model, rotations, batch, bits))
-        for batch in tqdm(batches, desc="perplexity", leave=False)
-    ]
-    return float(np.exp(np.average(losses, weights=list(map(len, batches)))))
+@jax.jit
+def _logits(norm: Array, head: Array, epsilon: float, stream: Array) -> Array:
+    return (normalize(stream, epsilon) * widened(norm)[None]) @ widened(head).T

@@ -1,21 +1,26 @@
 """Writes a checkpoint whole, or not at all."""
 
 import json
-import math
 import os
 import shutil
 import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from stiefax.rotate import _files, _tensors
-from stiefax.rotate._config import Config
-from stiefax.rotate._weights import Model, Rotations
+from stiefax.rotate import _files
+from stiefax.rotate._checkpoint import INDEX, SINGLE, Checkpoint
+from stiefax.rotate._config import HEAD
 
 # Some loaders take every .safetensors, .bin or .pt file of a folder for weights.
 ROTATIONS = "rotations.npz"
+# A shard is held in memory while it is written. It is closed once it reaches this size.
+SHARD_BYTES = 500_000_000
+
+_Tensors = Iterable[tuple[str, np.ndarray]]
 
 
 def check_path(out: Path, source: str) -> None:
@@ -35,11 +40,8 @@ def check_path(out: Path, source: str) -> None:
         ) from error
 
 
-def check_space(out: Path, config: Config, dtype: np.dtype) -> None:
-    needed = dtype.itemsize * sum(
-        math.prod(shape) * (config.depth if "{}" in name else 1)
-        for name, shape in config.shapes.items()
-    )
+def check_space(out: Path, model: Checkpoint, unties: bool) -> None:
+    needed = model.bytes + (model.tensor(HEAD).nbytes if unties else 0)
     if (free := shutil.disk_usage(_nearest(out)).free) < needed:
         raise SystemExit(
             f"{out} needs {needed / 1e9:.2g} GB, and its disk has {free / 1e9:.2g} GB "
@@ -51,45 +53,91 @@ def _nearest(out: Path) -> Path:
     return next(folder for folder in out.absolute().parents if os.path.lexists(folder))
 
 
-def write(
-    out: Path, companions: Path, config: Config, model: Model, rotations: Rotations
-) -> Path:
-    """Gives the new folder, which has another name if `out` has since been taken."""
-    tensors = _tensors.named(model, config)
-    try:
+class Draft:
+    """A hidden folder beside the output, which is removed unless it is published."""
+
+    def __init__(self, out: Path) -> None:
+        self._out = out
+
+    def __enter__(self) -> "Draft":
+        self._hidden = tempfile.TemporaryDirectory(
+            prefix=".partial-", dir=_nearest(self._out)
+        )
+        self.folder = Path(self._hidden.name) / self._out.name
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        self._hidden.cleanup()
+        if isinstance(error, OSError | safetensors.SafetensorError):
+            raise SystemExit(f"Cannot write {self._out} ({error}).") from error
+
+    def write(
+        self,
+        companions: Path,
+        config: dict[str, Any],
+        fold: Callable[[dict[str, Any]], _Tensors],
+    ) -> bool:
+        """Replaces the draft's files. Returns whether all of the tensors were finite.
+
+        `fold` yields the tensors, and adds the rotations and scales to its argument.
+        """
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir()
+        for pattern in _files.COMPANIONS:
+            for path in filter(Path.is_file, companions.glob(pattern)):
+                copy = self.folder / path.relative_to(companions)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
+        record: dict[str, Any] = {}
+        if not _write_shards(self.folder, fold(record)):
+            return False
+        np.savez(self.folder / ROTATIONS, **record)
+        # safetensors makes files that only their owner can read.
+        for path in self.folder.glob("*.safetensors"):
+            shutil.copymode(self.folder / ROTATIONS, path)
+        # This comes last, so that no loader accepts what a killed process leaves.
+        (self.folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        return True
+
+    def publish(self) -> Path:
+        """Returns the new folder, which has another name if the first has been taken."""
+        out = self._out
         out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as hidden:
-            folder = Path(hidden) / out.name
-            _fill(folder, companions, config, tensors, rotations)
-            if os.path.lexists(out):
-                out = Path(tempfile.mkdtemp(prefix=f"{out.name}-", dir=out.parent))
-                out.rmdir()
-            return folder.rename(out)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise SystemExit(f"Cannot write {out} ({error}).") from error
+        if os.path.lexists(out):
+            out = Path(tempfile.mkdtemp(prefix=f"{out.name}-", dir=out.parent))
+            out.rmdir()
+        return self.folder.rename(out)
 
 
-def _fill(
-    folder: Path,
-    companions: Path,
-    config: Config,
-    tensors: dict[str, np.ndarray],
-    rotations: Rotations,
-) -> None:
-    folder.mkdir()
-    for pattern in _files.COMPANIONS:
-        for path in filter(Path.is_file, companions.glob(pattern)):
-            copy = folder / path.relative_to(companions)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
-    # The names are SpinQuant's.
-    values = {
-        f"model.layers.{layer}.self_attn.R2": rotation
-        for layer, rotation in enumerate(rotations.values)
-    }
-    np.savez(folder / ROTATIONS, R1=rotations.residual, **values)
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    shutil.copymode(folder / ROTATIONS, folder / "model.safetensors")
-    # Last, so that no loader accepts what a killed process leaves.
-    untied = config.stored | {"tie_word_embeddings": False}
-    (folder / "config.json").write_text(json.dumps(untied, indent=2) + "\n")
+def _write_shards(folder: Path, tensors: _Tensors) -> bool:
+    """Writes one file, or shards and their index, as `save_pretrained` names them."""
+    shards: list[list[str]] = []
+    pending: dict[str, np.ndarray] = {}
+    total = 0
+
+    def flush() -> None:
+        shards.append(list(pending))
+        safetensors.numpy.save_file(
+            pending, folder / str(len(shards)), {"format": "pt"}
+        )
+        pending.clear()
+
+    for name, tensor in tensors:
+        if not np.isfinite(tensor).all():
+            return False
+        if sum(each.nbytes for each in pending.values()) >= SHARD_BYTES:
+            flush()
+        # safetensors would silently transpose an array that lies in another order.
+        pending[name] = np.ascontiguousarray(tensor)
+        total += tensor.nbytes
+    flush()
+
+    files = {}
+    for number, names in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        (folder / str(number)).rename(folder / (file if len(shards) > 1 else SINGLE))
+        files |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+    return True

@@ -27,7 +27,7 @@ def tokenizer(source: str) -> Tokenizer:
         stored = json.loads(path.read_text(encoding="utf-8"))
         whole = json.dumps(stored | {"truncation": None, "padding": None})
         loaded: Any = tokenizers.Tokenizer.from_str(whole)
-        # From version 1, which transformers does not yet allow, this step is needed.
+        # From version 1 of tokenizers, a loaded tokenizer has to be compiled.
         ready = loaded.compile() if hasattr(loaded, "compile") else loaded
         return Tokenizer(
             lambda text: list(ready.encode(text, add_special_tokens=False).ids),

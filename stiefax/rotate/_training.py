@@ -1,71 +1,178 @@
-"""Learns rotations that lower the harm of rounding, a layer at a time."""
+"""Learns rotations and scales that lower the quantisation loss, a layer at a time."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from tqdm import tqdm, trange
+from tqdm import trange
 
 import stiefax
-from stiefax.rotate import _harm
-from stiefax.rotate._quantizer import Bits
-from stiefax.rotate._weights import Layer, Model, Rotations
+from stiefax.rotate import _loss
+from stiefax.rotate._checkpoint import Checkpoint, Layer
+from stiefax.rotate._config import NORM
+from stiefax.rotate._folding import Rotations, Scales, Site, Transformation
+from stiefax.rotate._formats import Format
+from stiefax.rotate._statistics import Moments
 
-# Windows of text on which the weights' sensitivity is measured. For SmolLM2-135M
-# they take a quarter of the command's time.
-_MOST_WINDOWS = 24
-# The first step's spectral norm, which means the same at any width or scale of loss.
-# On that model, rates of 0.1 and more left the estimated harm higher.
-_RATE = 0.03
+# The first steps' sizes: the spectral norm of a rotation's step, and the change of a
+# scale's logarithm. Neither depends on the width of the model or the scale of the loss.
+# They were chosen on SmolLM2-135M, by the quantisation loss.
+_RATES = {"residual": 0.03, "values": 0.1, "scales": 0.05}
+# A layer gets only a few dozen steps, so its moments have to forget quickly.
+_MOMENTUM = 0.8
 # Multiples of the golden ratio cover an interval more evenly than random draws.
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-def _sensitivity(model: Model, like: Rotations, windows: np.ndarray) -> Layer:
-    total: Any = None
-    for index, window in enumerate(tqdm(windows, "measuring")):
-        found = _harm.sensitivity(model, like, window[None, :-1], jax.random.key(index))
-        total = jax.block_until_ready(optax.tree.add(total, found) if index else found)
-    return optax.tree.scale(1 / len(windows), total)
+class Recipe(NamedTuple):
+    """What to learn, and for which rounding."""
+
+    rounding: Format
+    steps: int
+    rotates_residual: bool
+    # The benchmark's ablation turns these off.
+    rotates_values: bool = True
+    scales: bool = True
 
 
-@jax.jit(static_argnames="bits")
-def _layer_harm(rotations: Rotations, layers: Any, index: Array, bits: Bits) -> Array:
-    weights, grams = jax.tree.map(lambda stack: stack[index], layers)
-    own = rotations._replace(values=rotations.values[index])
-    return _harm.of_layer(weights, grams, own, bits)
+def unchanged_scales(layer: Layer) -> Scales:
+    """The logarithms of the scales that leave a layer as it is."""
+
+    def of(site: Site) -> Array:
+        if not site.norm:
+            return jnp.zeros(len(layer[f"{site.producer}.weight"]))
+        weight = jnp.abs(jnp.asarray(layer[site.norm], jnp.float32))
+        return -jnp.log(jnp.where(weight > 0, weight, 1))
+
+    return {site.name: of(site) for site in Site}
+
+
+def unrotated(
+    model: Checkpoint, moments: list[list[Moments]] | None = None
+) -> Transformation:
+    """Identity rotations, with the closed-form scales if moments are given."""
+    rotations = [{"values": jnp.eye(model.config.head_size)}] * model.config.depth
+    log_scales = [
+        unchanged_scales(model.layer(index))
+        if moments is None
+        else _loss.closed_form_scales(model.layer(index), moments[index], rotations[0])
+        for index in range(model.config.depth)
+    ]
+    return Transformation({}, rotations, log_scales)
+
+
+def _start(
+    model: Checkpoint, moments: list[list[Moments]], recipe: Recipe
+) -> tuple[Transformation, np.ndarray]:
+    """The better of the identity and Hadamard's rotations, and each layer's loss.
+
+    Hadamard's spread out the outliers that hurt rounded activations. But they also even
+    out the inputs' magnitudes, from which the scales gain most.
+    """
+    sizes = {"values": model.config.head_size}
+    sizes |= (
+        {"residual": model.config.shapes[NORM][0]} if recipe.rotates_residual else {}
+    )
+    initializers = [stiefax.initializers.identity()]
+    initializers += [stiefax.initializers.hadamard(dense=True)] * recipe.rotates_values
+    candidates = []
+    for initializer in initializers:
+        key = jax.random.key(0)
+        rotations = {
+            name: initializer(key, (size, size)) for name, size in sizes.items()
+        }
+        log_scales, losses = [], []
+        for index, own in enumerate(moments):
+            layer = model.layer(index)
+            scales = unchanged_scales(layer)
+            if recipe.scales:
+                scales = _loss.closed_form_scales(layer, own, rotations)
+            elif recipe.rotates_residual and initializer is not initializers[0]:
+                scales = optax.tree.zeros_like(scales)  # type: ignore[assignment]
+            log_scales.append(scales)
+            losses.append(
+                float(_loss.of_layer(layer, own, rotations, scales, recipe.rounding))
+            )
+        values = [{"values": rotations.pop("values")}] * len(moments)
+        candidates.append(
+            (Transformation(rotations, values, log_scales), np.array(losses))
+        )
+    return min(candidates, key=lambda candidate: candidate[1].sum())
+
+
+def _optimizer(
+    name: str, recipe: Recipe, decay: Any = 1.0
+) -> optax.GradientTransformation:
+    """For a tree with the named rotation, and with any scales beside it."""
+    learns = recipe.rotates_values or name == "residual"
+    return stiefax.constrain(
+        stiefax.cayley_muon(learns * decay * _RATES[name], _MOMENTUM),
+        optax.adam(recipe.scales * decay * _RATES["scales"], _MOMENTUM),
+        {"rotations": True},
+    )
+
+
+# The parameters, with the keys "rotations" and "scales", and the optimiser's state.
+_Learner = tuple[dict[str, Any], optax.OptState]
+
+
+@functools.partial(jax.jit, static_argnames="recipe")
+def _step(
+    learners: dict[str, _Learner],
+    layer: Layer,
+    moments: list[Moments],
+    decay: float,
+    recipe: Recipe,
+) -> tuple[dict[str, _Learner], Array]:
+    """One step of a layer's own parameters ("values") and of the shared ("residual")."""
+
+    def log_loss(params: dict[str, Any]) -> tuple[Array, Array]:
+        rotations: Rotations = {
+            name: each["rotations"] for name, each in params.items()
+        }
+        scales = params["values"]["scales"]
+        loss = _loss.of_layer(layer, moments, rotations, scales, recipe.rounding)
+        return jnp.log(jnp.where(loss > 0, loss, 1)), loss
+
+    params = {name: learner[0] for name, learner in learners.items()}
+    gradients, loss = jax.grad(log_loss, has_aux=True)(params)
+    stepped = {}
+    for name, (own, state) in learners.items():
+        updates, state = _optimizer(name, recipe, decay).update(
+            gradients[name], state, own
+        )
+        stepped[name] = optax.apply_updates(own, updates), state
+    return stepped, loss  # type: ignore[return-value]
 
 
 def learn(
-    model: Model, start: Rotations, windows: np.ndarray, bits: Bits, steps: int
-) -> Rotations:
-    """The model must be folded."""
-    layers = (
-        model.layers,
-        _sensitivity(model, start, windows[: min(steps, _MOST_WINDOWS)]),
-    )
-    harm = functools.partial(_layer_harm, bits=bits)
-    tx = stiefax.cayley_muon(optax.linear_schedule(_RATE, 0, steps))
+    model: Checkpoint, moments: list[list[Moments]], recipe: Recipe
+) -> Transformation:
+    start, losses = _start(model, moments, recipe)
 
-    @jax.jit
-    def step(rotations: Any, state: Any, layers: Any, index: Array) -> Any:
-        value, gradients = jax.value_and_grad(harm)(rotations, layers, index)
-        gradients = optax.tree.scale(1 / jnp.where(value > 0, value, 1), gradients)
-        updates, state = tx.update(gradients, state, rotations)
-        return optax.apply_updates(rotations, updates), state, value
+    def learner(name: str, rotations: Rotations, scales: Any = None) -> _Learner:
+        params = {"rotations": rotations[name], "scales": scales}
+        return params, jax.jit(_optimizer(name, recipe).init)(params)
 
-    # A few layers do most of the harm. So each is drawn in proportion to its latest,
-    # and its gradient is divided by that.
-    harms = np.array([harm(start, layers, index) for index in range(len(start.values))])
-    rotations, state = start, tx.init(start)
-    for count in (progress := trange(steps, desc="learning")):
-        index = int(
-            np.searchsorted(harms.cumsum()[:-1], count * _GOLDEN % 1 * harms.sum())
+    shared = {name: learner(name, start.shared) for name in start.shared}
+    layers = [learner("values", *each) for each in zip(*start[1:], strict=True)]
+    for count in (progress := trange(recipe.steps, desc="learning")):
+        # A few layers cause most of the loss, so each is drawn in proportion to its own.
+        # The gradient of the loss's logarithm is then unbiased for the total.
+        position = count * _GOLDEN % 1 * losses.sum()
+        index = int(np.searchsorted(losses.cumsum()[:-1], position))
+        arguments = model.layer(index), moments[index], 1 - count / recipe.steps
+        shared, losses[index] = _step(
+            shared | {"values": layers[index]}, *arguments, recipe
         )
-        rotations, state, harms[index] = step(rotations, state, layers, index)
-        progress.set_postfix_str(f"loss {harms.sum():.4f}", refresh=False)
-    return rotations
+        layers[index] = shared.pop("values")
+        progress.set_postfix_str(f"loss {losses.sum():.4f}", refresh=False)
+    return Transformation(
+        {name: params["rotations"] for name, (params, _) in shared.items()},
+        [{"values": params["rotations"]} for params, _ in layers],
+        [params["scales"] for params, _ in layers],
+    )

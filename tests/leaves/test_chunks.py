@@ -1,4 +1,4 @@
-"""Trees that are cut into chunks, or dealt out to devices, give each leaf's own step."""
+"""A tree that is cut into chunks, or dealt out to devices, steps as its leaves do."""
 
 import re
 

@@ -224,7 +224,7 @@ def test_a_cap_that_hides_the_learning_rate_shows(rate):
         (lambda: stiefax.cayley_retraction(method="solve", iterations=2), "Drop one"),
         (lambda: stiefax.cayley_muon(0.1, 1.0), "momentum=1.0"),
         (lambda: stiefax.cayley_muon(0.1, steps=0), "steps=0"),
-        (lambda: stiefax.cayley_muon(0.1, steps=jnp.int32(8)), "static_args"),
+        (lambda: stiefax.cayley_muon(0.1, eps=-1.0), "eps=-1.0"),
         (lambda: stiefax.on_manifold(optax.adam), "Optax transformation"),
     ],
 )

@@ -31,8 +31,12 @@ def imported(path):
                 name = f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".")
                 package, *parts = name.split(".")
                 if package == "stiefax":
-                    found = {tuple(parts), tuple(parts[:-1])} & MODULES.keys()
-                    yield from found or [("__init__",)]
+                    # The name is a module, a package, or something within one.
+                    owners = [tuple(parts), tuple(parts[:-1])]
+                    modules = (
+                        x for each in owners for x in (each, (*each, "__init__"))
+                    )
+                    yield next(filter(MODULES.__contains__, modules))
 
 
 def test_imports_go_only_downward():

@@ -99,3 +99,23 @@ def test_refusals():
         )
     with pytest.raises(ValueError, match="memory_size=0"):
         stiefax.cayley_lbfgs(memory_size=0)
+
+
+def test_extra_arguments_reach_a_loss_that_takes_any_and_a_misspelt_one_is_refused():
+    tx, point, target = stiefax.cayley_lbfgs(), jnp.eye(4, 2), oracle.normal((4, 2))
+
+    def loss(x, **kwargs):
+        return jnp.sum((x - kwargs.get("data", 0)) ** 2)
+
+    step, state, steps = stepper(tx, loss, data=target), tx.init(point), 0
+    while not state.converged and steps < 30:
+        (point, state), steps = step(point, state), steps + 1
+    assert state.converged
+    assert_close(point, oracle.polar(target), 1e-4)
+    assert_close(step(point, state)[0], point, 0)
+
+    def with_default(x, data=0):
+        return loss(x, data=data)
+
+    with pytest.raises(ValueError, match="'dta'.*'data'"):
+        tx.update(point, state, point, value=0.0, value_fn=with_default, dta=target)

@@ -105,10 +105,10 @@ def test_a_loss_that_turns_nan_gives_the_best_finite_point():
         return stiefax.minimize(loss, jnp.eye(3, 1))
 
     found = solve(0.5)
-    assert not found.converged and -0.5 < found.value < -0.499
+    assert found.status == stiefax.Status.STALLED and -0.5 < found.value < -0.499
     assert oracle.error(found.params) <= 5e-6
     found = solve(-1.0)
-    assert not found.converged and found.steps == 0
+    assert found.status == stiefax.Status.NOT_FINITE and found.steps == 0
     assert_close(found.params, np.eye(3, 1))
 
 
@@ -166,7 +166,20 @@ def test_a_real_square_leaf_needs_a_start_of_each_sign():
         (lambda x: x.sum(), jnp.eye(3, dtype="complex64"), {}, "complex64.*real"),
         (lambda x: (x.sum(), x), jnp.eye(3), {}, "a tuple"),
         (jnp.sum, jnp.eye(3, dtype="bfloat16"), {}, "bfloat16.*32 bits"),
-        (jnp.sum, {"x": jnp.eye(3), "n": 3}, {"mask": "x"}, "'n'.*close over"),
+        (jnp.sum, jnp.eye(3, dtype=int), {}, "int32.*floating"),
+        (jnp.sum, {"n": 3}, {"mask": False}, "nothing to solve for"),
+        (jnp.sum, jnp.eye(3), {"has_aux": True}, "must return a pair"),
+        (jnp.vdot, jnp.eye(3), {"args": jnp.eye(3)}, r"args=\(value,\)"),
+        (jnp.sum, jnp.eye(3), {"memory_size": 0}, "memory_size=0"),
+        (jnp.sum, jnp.eye(3), {"preconditioner": jnp.eye(3)}, "must be a function"),
+        (
+            jnp.sum,
+            jnp.eye(3),
+            {"preconditioner": lambda x, g: g[0]},
+            r"returned.*\(3,\)",
+        ),
+        (jnp.sum, jnp.eye(3), {"preconditioner": lambda x, g: [g]}, "returned nothing"),
+        (jnp.sum, jnp.eye(3), {"resume": jnp.eye(3)}, "Pass the Solution"),
         (jnp.sum, jnp.ones(3), {}, "two axes"),
         (jnp.sum, jnp.eye(3), {"tolerance": -1}, "tolerance=-1"),
         (jnp.sum, jnp.eye(3), {"max_steps": 1.5}, "max_steps=1.5"),

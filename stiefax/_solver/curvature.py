@@ -1,0 +1,117 @@
+"""The curvature pairs of L-BFGS, and the direction that they give.
+
+The pairs are kept in Optax's `ScaleByLBFGSState`, which is the stored format. Optax's
+own recursion starts from a multiple of the identity, so it cannot use a preconditioner
+or a scale for each leaf.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from stiefax._solver import vectors
+from stiefax._solver.problem import Problem, epsilon
+from stiefax._solver.vectors import Vector
+
+# An `optax.ScaleByLBFGSState` of vectors. `params` and `updates` are the last point and
+# tangent gradient, the two memories hold the pairs s and y, and the weights are 1/sᵀy.
+Pairs = Any
+
+# A leaf gets its own scale only as far as that differs from the common one by more than
+# this factor. Estimates from ten pairs scatter about that much for leaves of one scale.
+_SCALE_SCATTER = 4.0
+
+
+def appended(pairs: Pairs, step: Vector, change: Vector) -> Pairs:
+    """Overwrites the oldest pair."""
+    slot = (pairs.count - 1) % len(pairs.weights_memory)
+    memories = pairs.diff_params_memory, pairs.diff_updates_memory, pairs.weights_memory
+    new = step, change, 1 / vectors.dot(step, change)
+    steps, changes, weights = jax.tree.map(
+        lambda memory, value: memory.at[slot].set(value.astype(memory.dtype)),
+        memories,
+        new,
+    )
+    return pairs._replace(
+        count=optax.safe_increment(pairs.count),
+        diff_params_memory=steps,
+        diff_updates_memory=changes,
+        weights_memory=weights,
+    )
+
+
+def pair(pairs: Pairs, age: Any) -> tuple[Vector, Vector, Array]:
+    """s, y and 1/sᵀy, where the newest has the age 0. An unused pair is all zeros."""
+    slot = (pairs.count - 2 - age) % len(pairs.weights_memory)
+    memories = pairs.diff_params_memory, pairs.diff_updates_memory, pairs.weights_memory
+    return jax.tree.map(lambda memory: memory[slot], memories)
+
+
+def lengths(pairs: Pairs) -> tuple[Array, Array]:
+    """The norms of every s and of every y, each shaped (pairs, leaves)."""
+    norms = jax.vmap(vectors.leaf_norms)
+    return norms(pairs.diff_params_memory), norms(pairs.diff_updates_memory)
+
+
+def inverse_hessian_product(
+    problem: Problem, pairs: Pairs, gradient_norms: Array, first_length: Array
+) -> Vector:
+    """The two-loop recursion (Nocedal and Wright, algorithm 7.4) on the last gradient.
+
+    Args:
+      problem: gives the preconditioner.
+      pairs: with the current point and tangent gradient.
+      gradient_norms: of each leaf's Euclidean gradient, in the units of the pairs.
+      first_length: the length of the result if there is no pair yet.
+    """
+    ages = jnp.arange(len(pairs.weights_memory))
+
+    def backward(vector: Vector, age: Array) -> tuple[Vector, Array]:
+        step, change, weight = pair(pairs, age)
+        coefficient = weight * vectors.dot(step, vector)
+        return vectors.add(vector, -coefficient, change), coefficient
+
+    def forward(vector: Vector, inputs: tuple[Array, Array]) -> tuple[Vector, None]:
+        step, change, weight = pair(pairs, inputs[0])
+        coefficient = inputs[1] - weight * vectors.dot(change, vector)
+        return vectors.add(vector, coefficient, step), None
+
+    initial = _initial_matrix(problem, pairs, gradient_norms)
+    vector, coefficients = jax.lax.scan(backward, pairs.updates, ages)
+    vector = initial(vector)
+    # Scale the initial matrix so that it fits the newest pair.
+    _, change, weight = pair(pairs, 0)
+    scale = 1 / (weight * vectors.dot(change, initial(change)))
+    scale = jnp.where(weight > 0, scale, first_length / vectors.norm(vector))
+    vector = vectors.times(jnp.where(jnp.isfinite(scale), scale, 0), vector)
+    return jax.lax.scan(forward, vector, (ages, coefficients), reverse=True)[0]
+
+
+def _initial_matrix(problem: Problem, pairs: Pairs, gradient_norms: Array) -> Any:
+    """The preconditioner, or else a multiple of the identity for each leaf."""
+    if problem.preconditioner is not None:
+        return functools.partial(problem.precondition, pairs.params)
+    if len(gradient_norms) == 1:
+        return lambda vector: vector
+
+    # ‖s‖/‖y‖ estimates a leaf's inverse curvature. Pairs count by their weight, and no
+    # difference is known to less than its rounding error. Thanks to that floor, a leaf
+    # whose steps were too short to change it gets longer ones.
+    steps, changes = lengths(pairs)
+    rounding = epsilon(pairs.params)
+    weights = jnp.sqrt(pairs.weights_memory)[:, None]
+    point_norms = vectors.leaf_norms(pairs.params)
+    steps = vectors.combined(weights * (steps + rounding * point_norms[None]))
+    changes = vectors.combined(weights * (changes + rounding * gradient_norms[None]))
+    # The common scale is the stiffest leaf's.
+    logarithms = jnp.log(steps) - jnp.log(changes)
+    is_known = jnp.isfinite(logarithms)
+    excess = logarithms - jnp.min(logarithms, where=is_known, initial=jnp.inf)
+    excess = jnp.where(is_known, jnp.maximum(excess - jnp.log(_SCALE_SCATTER), 0), 0)
+    # Two equal factors keep each one, and the partial product, in range.
+    roots = vectors.spread(jnp.exp(excess / 2 - jnp.max(excess) / 4), pairs.params)
+    return lambda vector: vectors.times(roots, vectors.times(roots, vector))

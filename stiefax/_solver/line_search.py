@@ -1,0 +1,115 @@
+"""A search along the Cayley curve for a point that meets the strong Wolfe conditions.
+
+Optax's zoom search follows straight lines, returns a step length and not the point that
+it evaluated, and takes twice as long to compile as the rest of the solver.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from stiefax._solver import vectors
+from stiefax._solver.problem import Position, Problem
+from stiefax._solver.vectors import Vector
+
+# The usual constants for quasi-Newton methods (Nocedal and Wright, section 3.1).
+_SUFFICIENT_DECREASE, _CURVATURE = 1e-4, 0.9
+# As in `optax.lbfgs`.
+_MOST_TRIALS = 20
+# The longest step tried. Beyond it the Cayley curve barely moves, and its solve, whose
+# condition number is 1 + 16²/4 here, becomes inaccurate.
+_LONGEST_STEP = 16.0
+# Until the minimum is bracketed, each trial is this many times as long as the last.
+_GROWTH = 4.0
+# An interpolated trial keeps this share of the bracket between itself and either end.
+_MARGIN = 0.1
+
+
+class _Sample(NamedTuple):
+    """The loss's rise from the start, and its slope, at a distance along the curve."""
+
+    distance: Array
+    rise: Array
+    slope: Array
+
+
+class _Search(NamedTuple):
+    near: _Sample  # The best acceptable sample that still leads downhill.
+    far: _Sample  # The nearest sample beyond the minimum, or infinitely far.
+    best: Position
+    distance: Array  # Of the next trial.
+    trials: Array
+    done: Array
+
+
+def search(
+    problem: Problem,
+    here: Position,
+    direction: Vector,
+    slope: Array,
+    noise: Array,
+    wanted: Array,
+) -> tuple[Position, Array]:
+    """The position found, which is `here` if none was acceptable, and the trials made.
+
+    Args:
+      problem: what is minimised.
+      here: the start.
+      direction: leads downhill, and a distance of 1 along it is tried first.
+      slope: of the loss along the direction.
+      noise: the rounding error of the loss. Within it, slopes decide alone, as in the
+        approximate Wolfe conditions of Hager and Zhang (2005).
+      wanted: whether to search at all.
+    """
+    lengths = vectors.leaf_norms(direction)
+    longest_leaf = jnp.max(lengths, where=problem.is_constrained(direction), initial=0)
+    longest = (_LONGEST_STEP / longest_leaf).astype(slope.dtype)
+
+    def try_next(state: _Search) -> _Search:
+        point, velocity = problem.move(here.point, direction, state.distance)
+        there = problem.evaluate(point)
+        new = _Sample(
+            state.distance,
+            there.value - here.value,
+            vectors.dot(there.gradient, velocity).astype(slope.dtype),
+        )
+        decreased = new.rise <= _SUFFICIENT_DECREASE * new.distance * slope
+        decreased |= (new.rise <= noise) & (new.slope <= -_CURVATURE * slope)
+        decreased &= jnp.isfinite(new.rise) & jnp.isfinite(new.slope)
+        decreased &= new.rise <= state.near.rise + noise
+        is_flat = jnp.abs(new.slope) <= -_CURVATURE * slope
+        is_near = decreased & (new.slope < 0)
+        near, far = optax.tree.where(is_near, (new, state.far), (state.near, new))  # type: ignore[misc, str-unpack]
+        return _Search(
+            near,
+            far,
+            optax.tree.where(decreased, there, state.best),  # type: ignore[arg-type]
+            jnp.minimum(_next_distance(near, far, noise), longest),
+            state.trials + 1,
+            (decreased & is_flat) | (is_near & (new.distance >= longest)),
+        )
+
+    def unfinished(state: _Search) -> Array:
+        return ~state.done & (state.trials < _MOST_TRIALS)
+
+    zero = jnp.zeros_like(slope)
+    near, far = _Sample(zero, zero, slope), _Sample(zero + jnp.inf, zero, zero)
+    start = _Search(near, far, here, jnp.minimum(1, longest), jnp.int32(0), ~wanted)
+    state = jax.lax.while_loop(unfinished, try_next, start)
+    return state.best, state.trials
+
+
+def _next_distance(near: _Sample, far: _Sample, noise: Array) -> Array:
+    """The minimum of a parabola within the bracket, or a longer step if there is none."""
+    width, rise = far.distance - near.distance, far.rise - near.rise
+    from_values = near.slope * width / (2 * (near.slope * width - rise))
+    from_slopes = near.slope / (near.slope - far.slope)
+    share = jnp.where(rise > noise, from_values, from_slopes)
+    # Bisect towards a far end where the loss is not finite, once a step has succeeded.
+    fallback = jnp.where(near.distance > 0, 0.5, _MARGIN)
+    share = jnp.where(share > 0, jnp.clip(share, _MARGIN, 1 - _MARGIN), fallback)
+    inside = near.distance + share * width
+    return jnp.where(jnp.isinf(far.distance), _GROWTH * near.distance, inside)

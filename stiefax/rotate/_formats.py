@@ -1,0 +1,136 @@
+"""The roundings that weights are deployed with, each as its owner's code does it."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+# The levels of QLoRA's NormalFloat (Dettmers and others, arXiv 2305.14314, appendix E).
+NF4_LEVELS = np.array(
+    [
+        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+        *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+        *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634),
+        *(0.33791524171829224, 0.44070982933044434, 0.5626170039176941),
+        *(0.7229568362236023, 1.0),
+    ],
+    np.float32,
+)
+
+
+def _reciprocal(spacing: np.ndarray) -> np.ndarray:
+    return 1 / np.where(spacing == 0, np.inf, spacing)
+
+
+def _stored(number: np.ndarray) -> np.ndarray:
+    """GGUF keeps each group's numbers in float16."""
+    return number.astype(np.float16).astype(np.float32)
+
+
+def _q4_0(groups: np.ndarray, bits: int) -> np.ndarray:
+    """The entry of largest magnitude becomes level −8, of the levels −8 to 7."""
+    largest = np.take_along_axis(groups, abs(groups).argmax(-1, keepdims=True), -1)
+    spacing = largest / -8
+    levels = np.minimum(np.floor(groups * _reciprocal(spacing) + 8.5), 15) - 8
+    return levels * _stored(spacing)
+
+
+def _q4_1(groups: np.ndarray, bits: int) -> np.ndarray:
+    least = groups.min(-1, keepdims=True)
+    spacing = (groups.max(-1, keepdims=True) - least) / 15
+    levels = np.floor((groups - least) * _reciprocal(spacing) + 0.5)
+    return levels * _stored(spacing) + _stored(least)
+
+
+def _q8_0(groups: np.ndarray, bits: int) -> np.ndarray:
+    spacing = abs(groups).max(-1, keepdims=True) / 127
+    fraction, whole = np.modf(groups * _reciprocal(spacing))
+    # Halves round away from zero.
+    return (whole + np.trunc(2 * fraction)) * _stored(spacing)
+
+
+def _nf4(groups: np.ndarray, bits: int) -> np.ndarray:
+    largest = abs(groups).max(-1, keepdims=True)
+    midpoints = (NF4_LEVELS[1:] + NF4_LEVELS[:-1]) / 2
+    return (
+        NF4_LEVELS[np.searchsorted(midpoints, groups * _reciprocal(largest))] * largest
+    )
+
+
+def _integer(groups: np.ndarray, bits: int, *, symmetric: bool) -> np.ndarray:
+    """The grid of compressed-tensors, which always has a level at zero."""
+    low = np.minimum(groups.min(-1, keepdims=True), 0)
+    high = np.maximum(groups.max(-1, keepdims=True), 0)
+    lowest, highest = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
+    extent = 2 * np.maximum(-low, high) if symmetric else high - low
+    spacing = np.where(extent == 0, 1, extent / (highest - lowest))
+    zero = 0 if symmetric else np.round(lowest - low / spacing)
+    levels = np.clip(np.round(groups / spacing + zero), lowest, highest)
+    return (levels - zero) * spacing
+
+
+class Format(NamedTuple):
+    """How a model is rounded. The embedding, the head and the norms never are.
+
+    Attributes:
+      name: a key of `FORMATS`.
+      round_groups: rounds float32 groups along the last axis, given `bits`.
+      bits: of a weight.
+      group_size: how many neighbours in a row share a grid.
+      activation_bits: of each projection's input, which has a grid for each token.
+    """
+
+    name: str
+    round_groups: Callable[[np.ndarray, int], np.ndarray]
+    bits: int
+    group_size: int
+    activation_bits: int | None = None
+
+    @property
+    def is_adjustable(self) -> bool:
+        return self.name.startswith("int")
+
+    def describe(self) -> str:
+        text = self.name
+        if self.is_adjustable:
+            text += f" ({self.bits} bits in groups of {self.group_size})"
+        bits = self.activation_bits
+        return f"{text} weights" + (f" and {bits}-bit activations" if bits else "")
+
+    def round(self, weight: np.ndarray) -> np.ndarray:
+        """The float32 matrix that a runtime computes with."""
+        weight = np.asarray(weight, np.float32)
+        # bitsandbytes cuts its groups from the flattened matrix.
+        rows = weight.reshape(1, -1) if self.name == "nf4" else weight
+        size = min(self.group_size, rows.shape[1])
+        # Repeating the last entry fills a short last group without changing its grid.
+        padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % size)], "edge")
+        rounded = self.round_groups(padded.reshape(len(rows), -1, size), self.bits)
+        return rounded.reshape(len(rows), -1)[:, : rows.shape[1]].reshape(weight.shape)
+
+
+FORMATS = {
+    each.name: each
+    for each in (
+        Format("q4_0", _q4_0, 4, 32),
+        Format("q4_1", _q4_1, 4, 32),
+        Format("q8_0", _q8_0, 8, 32),
+        Format("nf4", _nf4, 4, 64),
+        Format("int", functools.partial(_integer, symmetric=False), 4, 64),
+        Format("int-symmetric", functools.partial(_integer, symmetric=True), 4, 64),
+    )
+}
+
+
+def round_activations(values: Array, bits: int | None) -> Array:
+    """Rounds each token to an even grid from its least entry to its greatest."""
+    if bits is None:
+        return values
+    least = values.min(-1, keepdims=True)
+    spacing = jnp.ptp(values, -1, keepdims=True) / (2**bits - 1)
+    levels = jax.lax.round((values - least) / jnp.where(spacing > 0, spacing, 1))
+    return least + spacing * levels

@@ -1,0 +1,116 @@
+"""Derivatives of a solution, against those of `eigh` and `svd` and finite differences."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import stiefax
+from tests import oracle
+from tests.helpers import assert_close, is_double
+
+slow = pytest.mark.slow
+
+
+def hermitian(dtype, seed):
+    half = oracle.normal((6, 6), dtype, seed)
+    return half + half.conj().T
+
+
+@pytest.mark.parametrize("dtype", ["complex128", pytest.param("float32", marks=slow)])
+def test_a_subspace_whose_loss_has_a_symmetry(dtype):
+    weights, change = hermitian(dtype, 1), hermitian(dtype, 2)
+
+    def outcome(basis, value):
+        return jnp.vdot(basis, weights @ basis).real + value
+
+    def ours(matrix):
+        def loss(x):
+            return jnp.vdot(x, matrix @ x).real
+
+        return outcome(*stiefax.minimize(loss, oracle.normal((6, 2), dtype))[:2])
+
+    def theirs(matrix):
+        values, vectors = jnp.linalg.eigh(matrix)
+        return outcome(vectors[:, :2], values[:2].sum())
+
+    def both_modes(function):
+        forward = jax.jvp(function, (hermitian(dtype, 0),), (change,))[1]
+        return forward, jax.grad(function)(hermitian(dtype, 0))
+
+    with jax.enable_x64(is_double(dtype)):
+        found, expected = jax.jit(lambda: (both_modes(ours), both_modes(theirs)))()
+    assert_close(found, expected, 1e-8 if is_double(dtype) else 2e-3)
+
+
+@slow
+def test_a_batch_of_low_rank_fits_with_a_free_leaf(x64):
+    weights = oracle.normal((5, 4), "float64", 1)
+    start = {
+        "u": oracle.normal((5, 2), "float64"),
+        "v": oracle.normal((2, 4), "float64"),
+    }
+
+    def loss(params, matrix):
+        fitted = params["u"] @ params["v"]
+        return jnp.sum((fitted - matrix) ** 2), fitted
+
+    def ours(matrix):
+        return stiefax.minimize(loss, start, "u", args=(matrix,), has_aux=True).aux
+
+    def theirs(matrix):
+        left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
+        return (left[:, :2] * values[:2]) @ right[:2]
+
+    def gradients(function):
+        gradient = jax.grad(lambda matrix: jnp.vdot(function(matrix), weights))
+        return jax.jit(jax.vmap(gradient))(1e3 * oracle.normal((3, 5, 4), "float64", 2))
+
+    assert_close(gradients(ours), gradients(theirs), 1e-7)
+
+
+def angle(tilt, start, steps=100):
+    """The minimum of −cos θ − tilt·sin θ is at θ = arctan(tilt)."""
+    found = stiefax.minimize(
+        lambda x: -x[0] - tilt * x[1], start, "sphere", max_steps=steps
+    )
+    return jnp.arctan2(found.params[1], found.params[0]), found.value
+
+
+def test_the_start_does_not_matter_and_a_failed_solve_gives_nan():
+    slopes = jax.jit(jax.jacrev(angle))
+    for start in ([1.0, 0.5], [1.0, 0.501], [0.0, 1.0]):
+        assert_close(slopes(0.5, jnp.array(start), 100), (0.8, -0.5 / 1.25**0.5), 1e-5)
+    assert np.isnan(slopes(0.5, jnp.array([0.0, 1.0]), 1)).all()
+
+
+@slow
+def test_a_second_derivative(x64):
+    curvature = jax.jit(jax.hessian(angle))(0.5, jnp.array([0.0, 1.0]))
+    assert_close(curvature, (-1 / 1.25**2, -(1.25**-1.5)), 1e-9)
+
+
+@slow
+def test_what_depends_on_the_choice_within_a_symmetry_has_no_derivative(x64):
+    def entry(matrix):
+        start = oracle.normal((6, 2), "float64")
+        return stiefax.minimize(lambda x: jnp.vdot(x, matrix @ x), start).params[0, 0]
+
+    assert np.isnan(jax.jit(jax.grad(entry))(hermitian("float64", 0))).all()
+
+
+@slow
+def test_with_a_preconditioner_against_finite_differences(x64):
+    matrix = np.diag(np.geomspace(1, 1e4, 12)) + 0.1
+    pull = oracle.normal((12, 2), "float64")
+
+    @jax.jit
+    def solve(strength):
+        return stiefax.minimize(
+            lambda x: jnp.vdot(x, matrix @ x) - strength * jnp.vdot(pull, x),
+            pull,
+            preconditioner=lambda _, gradient: gradient / np.diag(matrix)[:, None],
+        ).params
+
+    expected = (solve(2.0001) - solve(1.9999)) / 2e-4
+    assert_close(jax.jacfwd(solve)(2.0), expected, 1e-6)
