@@ -11,7 +11,7 @@ import jax
 from tqdm import tqdm
 
 State = TypeVar("State")
-_FOLDER = Path(__file__).parents[1] / "runs"
+FOLDER = Path(__file__).parents[1] / "runs"
 
 
 class Runs:
@@ -24,7 +24,7 @@ class Runs:
     @classmethod
     def of(cls, benchmark: str, quick: bool) -> "Runs":
         """Runs under `benchmarks/runs`; a quick benchmark saves none."""
-        return cls(None if quick else _FOLDER / benchmark)
+        return cls(None if quick else FOLDER / benchmark)
 
     def once(self, settings: Any, compute: Callable[[], State]) -> State:
         """The result of `compute`, or the one saved for these settings."""

@@ -29,8 +29,9 @@ _EQUILIBRATION_ROUNDS = 4
 # One Hessian product can make an entry look this many times softer than it is, once in
 # a hundred. Only an entry that looks softer still gets a scale of its own.
 _ENTRY_SCATTER = 100.0
-# The test ends once the unexplored part of the gradient could gain this share of ν.
-_REMAINDER_SHARE = 1 / 8
+# A gain of this share of the expected noise is negligible. The expected noise counts a
+# loss twice or more, so this is under half a rounding of it.
+_NEGLIGIBLE_SHARE = 1 / 8
 # Once the test has failed, the Newton step is refined to this relative residual.
 _NEWTON_RESIDUAL = 1e-3
 # A Newton step of more than this share of a leaf's size is worth trying, even if the
@@ -45,8 +46,9 @@ class Verdict(NamedTuple):
     """What the test found.
 
     Attributes:
-      passed: the loss cannot fall by more than `noise`.
-      clear: it passed, and the Newton step is not worth trying either.
+      passed: the loss can fall only by a negligible share of `noise`, though perhaps
+        by a long step, as along a symmetry.
+      clear: the loss cannot fall by more than `noise`, and the Newton step is short.
       direction: the Newton step, or a direction of negative curvature.
       noise: the rounding error ν of the loss.
       evaluations: how many losses and Hessian products the test computed.
@@ -130,6 +132,26 @@ def equilibrate(
     return Scales(list(map(of_entries, *each)), energy, rounds)
 
 
+def _denoised(
+    problem: Problem, point: Vector, gradient: Vector, scales: Scales
+) -> Vector:
+    """The gradient without the rounding errors that no step could reduce.
+
+    Those are its normal part and, for a loss of a tall matrix's span, its skew part XA.
+    Rounding X changes the gradient by ε times the leaf's curvature, and the skew part
+    gets its share of that. One within twice its share is dropped.
+    """
+    skew_part, rest = problem.split(point, gradient)
+    norms = vectors.spread(vectors.leaf_norms(skew_part), point)
+    for index, stack in enumerate(point):
+        if problem.constrained[index]:
+            short, long = sorted(stack.shape[-2:])
+            share = (short < long) * 2 * epsilon(point) * (short / long) ** 0.5
+            is_noise = norms[index] * scales.moves[index] ** 2 <= share
+            skew_part[index] = jnp.where(is_noise, 0, skew_part[index])
+    return vectors.add(skew_part, 1, rest)
+
+
 class _Newton(NamedTuple):
     """The state of conjugate gradients. The loss is in units of `Scales.energy`."""
 
@@ -149,7 +171,9 @@ def test(problem: Problem, here: Position, tangent: Vector) -> Verdict:
     hessian = problem.hessian(point)
     # With this unit of energy, the noise ν is one machine epsilon.
     scales = equilibrate(problem, point, hessian, noise / rounding)
-    gradient = vectors.divided(tangent, scales.energy)
+    gradient = _denoised(
+        problem, point, vectors.divided(tangent, scales.energy), scales
+    )
 
     # The model is trusted within a radius: a leaf's size or, for a free leaf that may be
     # far smaller than it should be, its move. The Hessian is shifted by ν/radius², so a
@@ -177,6 +201,10 @@ def test(problem: Problem, here: Position, tangent: Vector) -> Verdict:
         return problem.precondition(point, residual)
 
     first_slope = slope_of(gradient)
+    # Noise beyond the expected one shows in the gradient too, so it is not explored.
+    expected = expected_noise(here)
+    excess = jnp.maximum(noise - 2 * _NOISE_EPSILONS * expected, 0)
+    negligible = (_NEGLIGIBLE_SHARE * expected + excess) / scales.energy
 
     def advance(state: _Newton) -> _Newton:
         preconditioned = precondition(state.residual)
@@ -198,7 +226,7 @@ def test(problem: Problem, here: Position, tangent: Vector) -> Verdict:
         distance = jnp.where(is_flat, jnp.sign(slope), slope / curvature)
         saddle_gain = jnp.maximum(-curvature - 4 * first_slope, 0) / 2
         gain = jnp.where(is_flat, jnp.abs(slope) + saddle_gain, distance * slope / 2)
-        is_taken = ~is_flat | (gain > _REMAINDER_SHARE * rounding)
+        is_taken = ~is_flat | (gain > negligible)
         return _Newton(
             vectors.add(state.step, jnp.where(is_taken, distance, 0), unit),
             vectors.add(state.residual, -distance, image),
@@ -210,10 +238,9 @@ def test(problem: Problem, here: Position, tangent: Vector) -> Verdict:
         )
 
     def is_explored(state: _Newton) -> Array:
-        enough = _REMAINDER_SHARE * rounding
         refined = jnp.where(state.gain > rounding, _NEWTON_RESIDUAL * first_slope, 0)
         return state.is_flat | (
-            slope_of(state.residual) <= jnp.maximum(enough, refined)
+            slope_of(state.residual) <= jnp.maximum(negligible, refined)
         )
 
     unknowns = sum(stack.size * (1 + jnp.iscomplexobj(stack)) for stack in point)
@@ -225,10 +252,10 @@ def test(problem: Problem, here: Position, tangent: Vector) -> Verdict:
         advance,
         _Newton(zeros, descent, zeros, zero + 1, zero, jnp.int32(0), jnp.array(False)),
     )
-    passed = is_explored(state) & (state.gain <= rounding)
+    is_short = length_of(state.step) <= _LONG_STEP
     return Verdict(
-        passed,
-        passed & (length_of(state.step) <= _LONG_STEP),
+        is_explored(state) & (state.gain <= negligible),
+        is_explored(state) & (state.gain <= rounding) & is_short,
         state.step,
         noise,
         _NOISE_SAMPLES + 1 + scales.products + state.products,

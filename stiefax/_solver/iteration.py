@@ -78,8 +78,10 @@ def advance(
     memory: Memory,
     tolerance: Array | None = None,
     may_move: Array | bool = True,
-) -> tuple[Position, Memory]:
-    """The next position, which is `here` if it has converged or the search fails.
+) -> tuple[Position, Vector, Memory]:
+    """The next position, its tangent gradient and the memory.
+
+    The position is still `here` if that has converged, or if the search fails.
 
     Args:
       problem: what is minimised.
@@ -123,11 +125,18 @@ def advance(
     reach = jnp.clip(reach, epsilon(here.point) ** 2, 1)
     progressed = (length > 0) & (here.value - there.value > least_gain)
     failures = jnp.maximum(memory.failures, 0)
-    failures = jnp.where(progressed, 0, failures + searches)
-    return there, memory._replace(
-        reach=jnp.where(searches, reach, memory.reach),
-        failures=jnp.where(converged, CONVERGED, failures),
-        evaluations=memory.evaluations + test_cost + trials,
+    # A step that only halves the gradient is neither progress nor a failure.
+    new_tangent = problem.project(there.point, there.gradient)
+    failed = searches & ~(vectors.norm(new_tangent) < vectors.norm(tangent) / 2)
+    failures = jnp.where(progressed, 0, failures + failed)
+    return (
+        there,
+        new_tangent,
+        memory._replace(
+            reach=jnp.where(searches, reach, memory.reach),
+            failures=jnp.where(converged, CONVERGED, failures),
+            evaluations=memory.evaluations + test_cost + trials,
+        ),
     )
 
 

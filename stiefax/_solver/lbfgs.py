@@ -167,7 +167,7 @@ def _update(
     posed: Problem, here: Position, memory: Memory
 ) -> tuple[Vector, Position, Memory]:
     tangent = posed.project(here.point, here.gradient)
-    there, memory = iteration.advance(posed, here, tangent, memory)
+    there, _, memory = iteration.advance(posed, here, tangent, memory)
 
     # What was known at a point off the manifold is of no use on it.
     roles = Role.MATRIX, Role.NUMBER

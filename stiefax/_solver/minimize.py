@@ -157,10 +157,9 @@ def _iterate(
         here, tangent, memory, steps, history, _ = progress
         # When the steps have run out, one more iteration tests the last point.
         may_move = steps < max_steps
-        here, memory = iteration.advance(
+        here, tangent, memory = iteration.advance(
             posed, here, tangent, memory, tolerance, may_move
         )
-        tangent = posed.project(here.point, here.gradient)
         stepped = may_move & (memory.failures != iteration.CONVERGED)
         if history is not None:
             entries = History(here.value, vectors.norm(tangent))

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from stiefax._base import leaf_checks, trees
+from stiefax._base import leaf_checks, linalg, trees
 from stiefax._leaves import leafwise, parts
 from stiefax._solver import tracing, vectors
 from stiefax._solver.tracing import Traced
@@ -80,9 +80,24 @@ class Problem:
         return replaced(straight, moved), replaced(direction, velocity)
 
     def precondition(self, point: Vector, gradient: Vector) -> Vector:
-        """The user's approximate inverse Hessian, as a map of the tangent space."""
+        """The user's approximate inverse Hessian, as a map of the tangent space.
+
+        It acts on the skew parts XA and on the rest separately. Otherwise it would turn
+        a gradient without a skew part into a large rotation of the columns, which a
+        loss of their span ignores, but which spoils the curvature pairs.
+        """
         assert self.preconditioner is not None
-        return self.project(point, self.preconditioner(point, gradient))
+        skew_part, rest = (
+            self.split(point, self.preconditioner(point, part))[index]
+            for index, part in enumerate(self.split(point, gradient))
+        )
+        return vectors.add(skew_part, 1, rest)
+
+    def split(self, point: Vector, vector: Vector) -> tuple[Vector, Vector]:
+        """The skew parts XA of a vector, and the rest of its tangent part."""
+        found: Any = self.on_manifold(_skew_part_and_rest, point, vector)
+        skew_parts, rest = leafwise.unzip(found, 2)
+        return replaced(vectors.times(0, vector), skew_parts), replaced(vector, rest)
 
     def is_constrained(self, like: Vector) -> np.ndarray:
         """For each leaf, whether it is on the manifold."""
@@ -118,6 +133,12 @@ class Problem:
                 return vectors.divided(vectors.add(nearby, -1, gradient), step)
 
         return lambda vector: self.project(point, derivative(vector))
+
+
+def _skew_part_and_rest(point: Array, direction: Array) -> tuple[Array, Array]:
+    _, skew, complement, _ = tangent.decompose(point, direction)
+    rest = jnp.zeros_like(point) if complement is None else complement
+    return linalg.matmul(point, skew), rest
 
 
 def replaced(vector: Vector, stacks: dict[Any, Array]) -> Vector:

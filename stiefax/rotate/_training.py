@@ -20,12 +20,13 @@ from stiefax.rotate._statistics import Moments
 
 # The first steps' sizes: the spectral norm of a rotation's step, and the change of a
 # scale's logarithm. Neither depends on the width of the model or the scale of the loss.
-# They were chosen on SmolLM2-135M, by the quantisation loss.
+# Over a layer's few dozen steps, they let a rotation turn by about a radian, and a scale
+# change by a factor of two. The shared rotation takes a step with every layer.
 _RATES = {"residual": 0.03, "values": 0.1, "scales": 0.05}
+# Keeps the logarithm of a loss of zero finite.
+_TINY = 1e-30
 # A layer gets only a few dozen steps, so its moments have to forget quickly.
 _MOMENTUM = 0.8
-# Multiples of the golden ratio cover an interval more evenly than random draws.
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 class Recipe(NamedTuple):
@@ -101,7 +102,7 @@ def _start(
         candidates.append(
             (Transformation(rotations, values, log_scales), np.array(losses))
         )
-    return min(candidates, key=lambda candidate: candidate[1].sum())
+    return min(candidates, key=lambda candidate: np.log(candidate[1] + _TINY).sum())
 
 
 def _optimizer(
@@ -136,7 +137,7 @@ def _step(
         }
         scales = params["values"]["scales"]
         loss = _loss.of_layer(layer, moments, rotations, scales, recipe.rounding)
-        return jnp.log(jnp.where(loss > 0, loss, 1)), loss
+        return jnp.log(loss + _TINY), loss
 
     params = {name: learner[0] for name, learner in learners.items()}
     gradients, loss = jax.grad(log_loss, has_aux=True)(params)
@@ -152,6 +153,11 @@ def _step(
 def learn(
     model: Checkpoint, moments: list[list[Moments]], recipe: Recipe
 ) -> Transformation:
+    """Minimises the sum of the logarithms of the layers' losses.
+
+    The plain sum would be ruled by the few layers with huge activations on the first
+    token, whose loss the estimate overstates many times.
+    """
     start, losses = _start(model, moments, recipe)
 
     def learner(name: str, rotations: Rotations, scales: Any = None) -> _Learner:
@@ -161,10 +167,7 @@ def learn(
     shared = {name: learner(name, start.shared) for name in start.shared}
     layers = [learner("values", *each) for each in zip(*start[1:], strict=True)]
     for count in (progress := trange(recipe.steps, desc="learning")):
-        # A few layers cause most of the loss, so each is drawn in proportion to its own.
-        # The gradient of the loss's logarithm is then unbiased for the total.
-        position = count * _GOLDEN % 1 * losses.sum()
-        index = int(np.searchsorted(losses.cumsum()[:-1], position))
+        index = count % len(layers)
         arguments = model.layer(index), moments[index], 1 - count / recipe.steps
         shared, losses[index] = _step(
             shared | {"values": layers[index]}, *arguments, recipe

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import pytest
 import scipy.linalg
+from stiefax.rotate._quantizer import Bits
+from stiefax.rotate._weights import Layer
 
 import stiefax
 from stiefax.rotate import _config, _harm, _tensors, _training, _weights
-from stiefax.rotate._quantizer import Bits
-from stiefax.rotate._weights import Layer
 from tests import oracle
 from tests.rotate.llama_oracle import WINDOWS
 

@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from stiefax.rotate._quantizer import Bits, quantize
+from stiefax.rotate._weights import Rotations
 
 import stiefax
 from benchmarks.rotations import HAAR, rotations_from
 from stiefax.rotate import _config, _model, _tensors, _weights
-from stiefax.rotate._quantizer import Bits, quantize
-from stiefax.rotate._weights import Rotations
 from tests.helpers import assert_close
 from tests.rotate import llama_oracle
 from tests.rotate.llama_oracle import WINDOWS

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
-from stiefax.rotate import _config, _model, _tensors, _text
 from stiefax.rotate._quantizer import Bits
 from stiefax.rotate._weights import Rotations
+
+from stiefax.rotate import _config, _model, _tensors, _text
 from tests.helpers import assert_close
 from tests.rotate import llama_oracle
 from tests.rotate.llama_oracle import EMBEDDING, HEAD, WINDOWS, tensors, write

@@ -34,7 +34,7 @@ def procrustes(seed, size, _):
     answer = oracle.point((9, 3), "float64", seed)
     # For an odd seed and a size of 1, the fit is exact.
     target = size * answer * (1 if seed % 2 else np.array([1, 1.5, 2]))
-    return oracle.normal((9, 3), "float64", seed), [target], answer
+    return oracle.normal((9, 3), "float64", seed + 1), [target], answer
 
 
 def low_rank_loss(params, weight, matrix, unit):

@@ -39,10 +39,10 @@ def test_a_second_call_reuses_the_program_and_sees_new_values(caplog):
     settings["target"] = oracle.normal((6, 2), seed=2)
     with jax.log_compiles():
         assert_close(solve(), oracle.polar(settings["target"]), 1e-4)
-        assert "Compiling" not in caplog.text
+        assert "XLA compilation" not in caplog.text
         settings["sign"] = -1.0
         assert_close(solve(), -oracle.polar(settings["target"]), 1e-4)
-        assert "Compiling" in caplog.text
+        assert "XLA compilation" in caplog.text
 
 
 @pytest.mark.slow
