@@ -5,27 +5,40 @@ BIN := $(VENV)/bin
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 # The extra that each benchmark needs, where it is not `bench`.
-EXTRA_step := peers
 EXTRA_convergence := peers
+EXTRA_gpu_plan := cuda-compiler
 EXTRA_moore_minigrid := minigrid
+EXTRA_rotation_memory := text
 EXTRA_rotations := rotations
-EXTRA_transformer := text
 EXTRA_solver := solver
-EXTRA_transformer := llm
+EXTRA_step := peers
+EXTRA_transformer := text
 EXTRA_unitary_rnn := rnn
+
+# Only this benchmark sees the CUDA plugin, which would make every other program warn.
+ENVIRONMENT_gpu_plan := PYTHONPATH=$(VENV)/cuda-compiler
 
 # JAX's plugin for the accelerator that this machine shows, if any.
 PLUGIN ?= $(if $(wildcard /dev/nvidia[0-9]*),cuda12,$(if $(wildcard /dev/accel[0-9]* /dev/vfio/[0-9]*),tpu))
 
-.PHONY: demo test check bench accelerator notebooks docs
+.PHONY: demo test test-all check bench accelerator notebooks docs
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.extra-demo
 	@$(BIN)/python -m stiefax.demo $(ARGS)
 
+# Most tests compile without optimising, which is a setting of the whole process. So
+# there are two passes. pytest exits with 5 if ARGS leave one of them without a test.
+define run_tests
+$(PYTEST) $(1) -m "not optimized" --quick-compile $(ARGS) || test $$? = 5
+$(PYTEST) $(1) -m optimized $(ARGS) || test $$? = 5
+endef
+
 test: $(VENV)/.extra-test
-	$(PYTEST) -m "not optimized" --quick-compile $(ARGS)
-	$(PYTEST) -m optimized $(ARGS) || test $$? = 5  # ARGS may select none of these.
+	$(call run_tests,--skip-slow)
+
+test-all: $(VENV)/.extra-test-all $(if $(ARGS),,notebooks)
+	$(call run_tests)
 
 check: $(VENV)/.extra-check
 	$(BIN)/ruff check .
@@ -34,7 +47,7 @@ check: $(VENV)/.extra-check
 
 bench: $(if $(NAME),$(VENV)/.extra-$(or $(EXTRA_$(NAME)),bench))
 	$(if $(NAME),,$(error Name a benchmark, as in: make bench NAME=step ARGS=--quick))
-	$(BIN)/python -m benchmarks.$(NAME) $(ARGS)
+	$(ENVIRONMENT_$(NAME)) $(BIN)/python -m benchmarks.$(NAME) $(ARGS)
 
 accelerator: $(VENV)/.extra-accelerator
 	$(if $(PLUGIN),$(BIN)/python -m pip install --quiet "jax[$(PLUGIN)]")
@@ -52,4 +65,11 @@ $(BIN)/python:
 
 $(VENV)/.extra-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@
+
+# XLA's GPU compiler at jaxlib's version, without the gigabytes of CUDA that run programs.
+$(VENV)/.extra-cuda-compiler: $(VENV)/.extra-bench
+	version=$$($(BIN)/python -c "import jaxlib; print(jaxlib.__version__)") && \
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/cuda-compiler \
+		jax-cuda12-pjrt==$$version jax-cuda12-plugin==$$version nvidia-cuda-nvcc-cu12
 	@touch $@

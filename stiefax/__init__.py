@@ -5,6 +5,7 @@ from stiefax import (
     experts,
     geometry,
     initializers,
+    lipschitz,
     reference,
 )
 from stiefax._leaves.layouts import Layout
@@ -52,6 +53,7 @@ __all__ = [
     "geometry",
     "gram_schmidt",
     "initializers",
+    "lipschitz",
     "minimize",
     "on_manifold",
     "orthogonality_error",

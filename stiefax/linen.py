@@ -1,5 +1,6 @@
 """Flax linen layers."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -10,9 +11,105 @@ from jax.typing import ArrayLike, DTypeLike
 
 from stiefax import experts, initializers
 from stiefax._base import linalg
-from stiefax._layers import unitary
+from stiefax._layers import orthogonal, unitary
 
-__all__ = ["OrthogonalExperts", "UnitaryCell"]
+__all__ = ["OrthogonalConv", "OrthogonalDense", "OrthogonalExperts", "UnitaryCell"]
+
+
+def _create_params(module: Any, shapes: Mapping[str, Any]) -> dict[str, Array]:
+    """An orthogonal layer's constrained parameters, and its bias."""
+    init, dtype = initializers.orthogonal("stack"), module.param_dtype
+    params = {
+        name: module.param(name, init, shape, dtype) for name, shape in shapes.items()
+    }
+    if module.use_bias:
+        params["bias"] = module.param(
+            "bias", nn.initializers.zeros, (module.features,), dtype
+        )
+    return params
+
+
+class OrthogonalDense(nn.Module):
+    """A dense layer whose matrix starts orthonormal. `lipschitz.MASK` keeps it so.
+
+    It computes in at least float32, at full precision.
+
+    Attributes:
+      features: the number of outputs.
+      use_bias: whether to add a bias.
+      param_dtype: the real dtype of the parameters.
+
+    Examples:
+      >>> import jax, jax.numpy as jnp, stiefax.linen
+      >>> layer, inputs = stiefax.linen.OrthogonalDense(8), jnp.array([3.0, 4.0])
+      >>> outputs, _ = layer.init_with_output(jax.random.key(0), inputs)
+      >>> print(f"{jnp.linalg.norm(outputs):.3f}")
+      5.000
+    """
+
+    features: int
+    use_bias: bool = True
+    param_dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, inputs: Array) -> Array:
+        shapes = {orthogonal.MATRIX: (inputs.shape[-1], self.features)}
+        return orthogonal.dense(_create_params(self, shapes), inputs)
+
+
+class OrthogonalConv(nn.Module):
+    """A convolution whose whole operator is orthogonal, if trained with `lipschitz.MASK`.
+
+    With circular padding all of the operator's singular values are 1, and with zeros
+    they are at most 1. It computes in at least float32, at full precision.
+
+    Attributes:
+      features: the number of output channels.
+      kernel_size: one size for each spatial axis. A single number means a square.
+      strides: for all axes or for each. They must divide the kernel's and the input's
+        sizes.
+      padding: `"CIRCULAR"`, or `"SAME"` or `"VALID"` as in `flax.linen.Conv`.
+      use_bias: whether to add a bias.
+      param_dtype: the real dtype of the parameters.
+
+    Examples:
+      >>> import jax, jax.numpy as jnp, stiefax.linen
+      >>> layer, image = stiefax.linen.OrthogonalConv(12, 4, 2), jnp.ones((6, 6, 1))
+      >>> outputs, _ = layer.init_with_output(jax.random.key(0), image)
+      >>> print(outputs.shape, f"{jnp.linalg.norm(outputs):.3f}")
+      (3, 3, 12) 6.000
+    """
+
+    features: int
+    kernel_size: int | Sequence[int]
+    strides: int | Sequence[int] = 1
+    padding: orthogonal.Padding = "CIRCULAR"
+    use_bias: bool = True
+    param_dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, inputs: Array) -> Array:
+        options = orthogonal.Convolution.of(
+            self.kernel_size, self.strides, self.padding
+        )
+        shapes = options.shapes(inputs.shape[-1], self.features)
+        return options.apply(_create_params(self, shapes), inputs)
+
+    @nn.nowrap
+    def export(self, params: Mapping[str, Any]) -> tuple[nn.Conv, dict[str, Array]]:
+        """A plain `Conv` and its parameters, from this layer's own parameters."""
+        options = orthogonal.Convolution.of(
+            self.kernel_size, self.strides, self.padding
+        )
+        plain = nn.Conv(
+            self.features,
+            *options,
+            use_bias=self.use_bias,
+            precision="highest",
+            parent=None,
+        )
+        bias = {"bias": params["bias"]} if self.use_bias else {}
+        return plain, {"kernel": options.kernel(params), **bias}
 
 
 class OrthogonalExperts(nn.Module):

@@ -1,6 +1,6 @@
 """Flax NNX layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,12 +11,118 @@ from jax.typing import ArrayLike, DTypeLike
 
 from stiefax import experts, initializers
 from stiefax._base import linalg
-from stiefax._layers import unitary
+from stiefax._layers import orthogonal, unitary
 
-__all__ = ["OrthogonalExperts", "UnitaryCell"]
+__all__ = ["OrthogonalConv", "OrthogonalDense", "OrthogonalExperts", "UnitaryCell"]
 
 _GLOROT = nnx.initializers.glorot_normal()
 _HAAR = initializers.orthogonal()
+
+
+class _OrthogonalLayer(nnx.Module):
+    """Holds the constrained parameters and the bias, under linen's names."""
+
+    def __init__(
+        self,
+        shapes: Mapping[str, Any],
+        use_bias: bool,
+        dtype: DTypeLike,
+        rngs: nnx.Rngs,
+    ) -> None:
+        init = initializers.orthogonal("stack")
+        params = {
+            name: init(rngs.params(), shape, dtype) for name, shape in shapes.items()
+        }
+        if use_bias:
+            params["bias"] = jnp.zeros(shapes[orthogonal.MATRIX][1], dtype)
+        self._names = tuple(params)
+        for name, value in params.items():
+            setattr(self, name, nnx.Param(value))
+
+    def _params(self) -> dict[str, Array]:
+        return {name: getattr(self, name)[...] for name in self._names}
+
+
+class OrthogonalDense(_OrthogonalLayer):
+    """`stiefax.linen.OrthogonalDense`, with the same parameters and options.
+
+    Examples:
+      >>> import jax.numpy as jnp, stiefax.nnx
+      >>> from flax import nnx
+      >>> layer = stiefax.nnx.OrthogonalDense(2, 8, rngs=nnx.Rngs(0))
+      >>> print(f"{jnp.linalg.norm(layer(jnp.array([3.0, 4.0]))):.3f}")
+      5.000
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        use_bias: bool = True,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        shapes = {orthogonal.MATRIX: (in_features, out_features)}
+        super().__init__(shapes, use_bias, param_dtype, rngs)
+
+    def __call__(self, inputs: Array) -> Array:
+        return orthogonal.dense(self._params(), inputs)
+
+
+class OrthogonalConv(_OrthogonalLayer):
+    """`stiefax.linen.OrthogonalConv`, with the same parameters and options.
+
+    Examples:
+      >>> import jax.numpy as jnp, stiefax.nnx
+      >>> from flax import nnx
+      >>> layer = stiefax.nnx.OrthogonalConv(1, 12, 4, 2, rngs=nnx.Rngs(0))
+      >>> print(f"{jnp.linalg.norm(layer.export()(jnp.ones((6, 6, 1)))):.3f}")
+      6.000
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: int | Sequence[int],
+        strides: int | Sequence[int] = 1,
+        padding: orthogonal.Padding = "CIRCULAR",
+        *,
+        use_bias: bool = True,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        options = orthogonal.Convolution.of(kernel_size, strides, padding)
+        self.kernel_size, self.strides, self.padding = options
+        shapes = options.shapes(in_features, out_features)
+        super().__init__(shapes, use_bias, param_dtype, rngs)
+
+    def _options(self) -> orthogonal.Convolution:
+        return orthogonal.Convolution(self.kernel_size, self.strides, self.padding)
+
+    def __call__(self, inputs: Array) -> Array:
+        return self._options().apply(self._params(), inputs)
+
+    def export(self) -> nnx.Conv:
+        """A plain `Conv` that computes what this layer does now."""
+        params = self._params()
+        kernel = self._options().kernel(params)
+        plain = nnx.Conv(
+            kernel.shape[-2],
+            kernel.shape[-1],
+            self.kernel_size,
+            self.strides,
+            padding=self.padding,
+            use_bias="bias" in params,
+            param_dtype=kernel.dtype,
+            precision="highest",
+            rngs=nnx.Rngs(0),
+        )
+        plain.kernel[...] = kernel
+        if plain.bias is not None:
+            plain.bias[...] = params["bias"].astype(kernel.dtype)
+        return plain
 
 
 class OrthogonalExperts(nnx.Module):

@@ -1,3 +1,4 @@
+import collections
 import os
 
 import jax
@@ -10,6 +11,28 @@ def pytest_addoption(parser):
     parser.addoption(
         "--quick-compile", action="store_true", help="compile without optimising"
     )
+    parser.addoption(
+        "--skip-slow", action="store_true", help="unless tests are named by their paths"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves out slow tests. `slow(keep=n)` keeps n evenly spaced cases of one."""
+    named = config.args_source == pytest.Config.ArgsSource.ARGS
+    if named or not config.getoption("--skip-slow"):
+        return
+    cases = collections.defaultdict(list)
+    for item in items:
+        if marker := item.get_closest_marker("slow"):
+            cases[item.nodeid.partition("[")[0], marker.kwargs.get("keep", 0)].append(
+                item
+            )
+    skipped = set()
+    for (_, keep), group in cases.items():
+        kept = {index * (len(group) - 1) // max(keep - 1, 1) for index in range(keep)}
+        skipped |= {item for index, item in enumerate(group) if index not in kept}
+    config.hook.pytest_deselected(items=list(skipped))
+    items[:] = [item for item in items if item not in skipped]
 
 
 def pytest_configure(config):

@@ -11,6 +11,8 @@ from stiefax import demo
 from tests.helpers import ROOT, python
 from tests.rotate import llama_oracle
 
+pytestmark = pytest.mark.slow
+
 
 def result(output):
     last = output.splitlines()[-1]

@@ -59,8 +59,11 @@ def _read_idx(path: Path, rank: int) -> np.ndarray:
         raise SystemExit(f"{path} is damaged: {error}. {_FASHION_REMEDY}") from error
 
 
-def fashion_mnist(folder: Path = FASHION_FOLDER) -> Splits:
-    """Standardised images (n, 28, 28, 1). A twelfth of the training set validates."""
+def fashion_mnist(folder: Path = FASHION_FOLDER, standardize: bool = True) -> Splits:
+    """Images (n, 28, 28, 1), standardised or else with pixels from 0 to 1.
+
+    A twelfth of the training set validates.
+    """
 
     def read(part: str) -> Examples:
         images = _read_idx(folder / f"{part}-images-idx3-ubyte.gz", 3)
@@ -75,6 +78,8 @@ def fashion_mnist(folder: Path = FASHION_FOLDER) -> Splits:
 
     whole, test = _shuffled(read("train")), read("t10k")
     mean, deviation = whole.inputs.mean(), whole.inputs.std()
+    if not standardize:
+        mean, deviation = 0, 255
     for images in (whole.inputs, test.inputs):
         images -= mean
         images /= deviation

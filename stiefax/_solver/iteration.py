@@ -110,8 +110,9 @@ def advance(
         use_newton = vectors.dot(tangent, verdict.direction) < 0
         direction = optax.tree.where(use_newton, verdict.direction, direction)  # type: ignore[assignment]
         noise, test_cost = jnp.maximum(noise, verdict.noise), verdict.evaluations
-        # After a test, a step has made progress only if the loss shows it.
-        least_gain = jnp.where(is_tested, verdict.noise / 2, least_gain)
+        # After a test, a step has made progress only if the loss has fallen. If the
+        # test promised no gain, it has to fall by more than its noise.
+        least_gain = jnp.where(is_tested, verdict.passed * verdict.noise, least_gain)
     else:
         converged = vectors.norm(tangent) <= tolerance
 

@@ -94,6 +94,11 @@ class Format(NamedTuple):
     def is_adjustable(self) -> bool:
         return self.name.startswith("int")
 
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether a grid is centred on zero, and not on its group's range."""
+        return self.name not in ("q4_1", "int")
+
     def describe(self) -> str:
         text = self.name
         if self.is_adjustable:

@@ -33,7 +33,7 @@ class _Term(NamedTuple):
     """One matrix in the rotated bases, before its scales."""
 
     site: Site
-    squares: Array  # Of its entries.
+    weight: Array
     inputs: Array  # aⱼ
     outputs: Array  # gᵢ
 
@@ -66,9 +66,9 @@ def _terms(
         inputs = _damped(_diagonal(moment.inputs, rotations.get(site.rotation)))
         outputs = _diagonal(moment.outputs, rotations.get(output_rotation))
         for name in names:
-            squares = _folding.rotated_weight(layer, name, rotations) ** 2
-            own, outputs = jnp.split(outputs, [len(squares)])
-            yield _Term(site, squares, inputs, own)
+            weight = _folding.rotated_weight(layer, name, rotations)
+            own, outputs = jnp.split(outputs, [len(weight)])
+            yield _Term(site, weight, inputs, own)
 
 
 def _groups(values: Array, size: int) -> Array:
@@ -79,14 +79,27 @@ def _groups(values: Array, size: int) -> Array:
     return jnp.pad(values, padding).reshape(*batch, -1, size)
 
 
-def _noise(squares: Array, bits: int) -> Array:
-    """Δ²/12 for each group along the last axis, from the squares of its entries."""
+def _squared_largest(squares: Array) -> Array:
+    """A smooth maximum along the last axis."""
     # Dividing by the mean keeps the powers in range, and their sum at 1 or more.
     mean = jax.lax.stop_gradient(squares.mean(-1))
     unit = squares * _safe_ratio(jnp.ones_like(mean), mean)[..., None]
     powers = jnp.sum(unit ** (_POWER // 2), -1)
-    squared_largest = mean * jnp.sqrt(jnp.sqrt(jnp.maximum(powers, 1)))
-    return squared_largest * (2 / (2**bits - 1)) ** 2 / 12
+    return mean * jnp.sqrt(jnp.sqrt(jnp.maximum(powers, 1)))
+
+
+def _squared_range(groups: Array, symmetric: bool) -> Array:
+    """The square of the interval that each group's grid has to cover."""
+    if symmetric:
+        return 4 * _squared_largest(groups**2)
+    tiny = jnp.finfo(groups.dtype).tiny
+    ends = (_squared_largest(jax.nn.relu(sign * groups) ** 2) for sign in (1, -1))
+    return jnp.square(sum(jnp.sqrt(end + tiny) for end in ends))
+
+
+def _noise(squared_range: Array, bits: int) -> Array:
+    """Δ²/12 for a grid of this many bits."""
+    return squared_range / (2**bits - 1) ** 2 / 12
 
 
 @functools.partial(jax.jit, static_argnames="rounding")
@@ -103,16 +116,18 @@ def of_layer(
     the columns appear.
     """
     total, size = jnp.zeros(()), rounding.group_size
-    for site, squares, inputs, outputs in _terms(layer, moments, rotations):
+    for site, weight, inputs, outputs in _terms(layer, moments, rotations):
         sizes = len(inputs), len(rotations["values"])
-        scale = _folding.for_each_input(jnp.exp(2 * log_scales[site.name]), *sizes)
-        squares, inputs = squares * scale[None], inputs / scale
-        noise = _noise(_groups(squares, size), rounding.bits)
+        scale = _folding.for_each_input(jnp.exp(log_scales[site.name]), *sizes)
+        weight, inputs = weight * scale[None], inputs / scale**2
+        ranges = _squared_range(_groups(weight, size), rounding.is_symmetric)
+        noise = _noise(ranges, rounding.bits)
         total += outputs @ noise @ _groups(inputs, size).sum(-1)
         if rounding.activation_bits is not None:
             # Each input is taken to be normal, with its mean square as its variance.
-            noise = _noise(_NORMAL_NORM**2 * inputs, rounding.activation_bits)
-            total += noise * (outputs @ squares.sum(-1))
+            ranges = 4 * _NORMAL_NORM**2 * _squared_largest(inputs)
+            noise = _noise(ranges, rounding.activation_bits)
+            total += noise * (outputs @ jnp.sum(weight**2, -1))
     return total / 2
 
 
@@ -129,7 +144,7 @@ def closed_form_scales(
     inputs = dict.fromkeys(Site, jnp.zeros(()))
     weights = dict(inputs)
     for term in _terms(layer, moments, rotations):
-        columns = term.outputs @ term.squares
+        columns = term.outputs @ term.weight**2
         inputs[term.site] += _safe_ratio(term.inputs, term.inputs.sum()) * columns.sum()
         weights[term.site] += columns
 

@@ -49,7 +49,7 @@ class Judge:
         self._source, self._windows = source, windows
         self._streams = _last_streams(source, windows)
         self.unquantised = self._score(source, self._streams)
-        if not np.isfinite(self.unquantised.perplexity):
+        if not np.isfinite(self.unquantised.divergence):
             raise SystemExit(
                 "The model's own predictions are not finite, so there is nothing to "
                 "preserve. Check that it generates text in transformers."
@@ -75,7 +75,7 @@ class Judge:
 
     def _score(self, model: Checkpoint, streams: Array) -> Score:
         entropy, divergence, _ = self._means(model, streams)
-        return Score(float(np.exp(entropy)), float(divergence))
+        return Score(float(jnp.exp(entropy)), float(divergence))
 
     def _means(self, model: Checkpoint, streams: Array) -> np.ndarray:
         source_head = _model.head_of(self._source)

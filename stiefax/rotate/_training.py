@@ -169,10 +169,8 @@ def learn(
     for count in (progress := trange(recipe.steps, desc="learning")):
         index = count % len(layers)
         arguments = model.layer(index), moments[index], 1 - count / recipe.steps
-        shared, losses[index] = _step(
-            shared | {"values": layers[index]}, *arguments, recipe
-        )
-        layers[index] = shared.pop("values")
+        shared, loss = _step(shared | {"values": layers[index]}, *arguments, recipe)
+        layers[index], losses[index] = shared.pop("values"), float(loss)
         progress.set_postfix_str(f"loss {losses.sum():.4f}", refresh=False)
     return Transformation(
         {name: params["rotations"] for name, (params, _) in shared.items()},

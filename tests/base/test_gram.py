@@ -13,6 +13,7 @@ from tests.helpers import assert_close
     "shape", [(30, 4), (1000, 3), (4097, 16), (200_000, 2)], ids=str
 )
 @pytest.mark.optimized
+@pytest.mark.slow(keep=1)
 def test_equal_entries_bias_neither_gram_matrix(shape):
     error, exact_error = jax.jit(gram.error), jax.jit(gram.exact_error)
     for weight in np.geomspace(1e-4, 10, 11):

@@ -15,6 +15,8 @@ from benchmarks.common.runs import Runs
 from tests import oracle
 from tests.helpers import assert_close, python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("name", "flags", "printed"),

@@ -13,11 +13,14 @@ import pytest
 import scipy.special
 
 import stiefax
-from benchmarks import cnn, iterations, unitary_rnn
+from benchmarks import certified, cnn, iterations, unitary_rnn
 from benchmarks.common import data, training, tuning
 from benchmarks.common.runs import Runs
+from benchmarks.robust import methods
 from tests import oracle
 from tests.helpers import assert_close, run_quickly
+
+pytestmark = pytest.mark.slow
 
 
 def idx(array):
@@ -202,3 +205,17 @@ def test_every_form_of_the_iteration_takes_the_papers_step(form):
     assert_close(
         iterations.walk(point, 0, 1, 0.3, 2, form), oracle.retract(point, step, 2)
     )
+
+
+def test_every_way_to_a_certificate_learns_with_a_tight_bound(folder, monkeypatch):
+    results = run_quickly(certified, ["--data", folder], monkeypatch)
+    for kind, row in results.items():
+        assert row["accuracy"]["0.25"] == [100], kind
+    assert results["cayley_adam"]["bound"] < 1.0001 < results["penalty"]["bound"]
+
+
+def test_the_norm_of_a_strided_convolution_is_that_of_its_dense_operator():
+    kernel = oracle.normal((4, 4, 2, 3))
+    basis = np.eye(72, dtype="float32").reshape(72, 6, 6, 2)
+    dense = methods._operator("conv_0", kernel)(basis).reshape(72, -1)
+    assert_close(methods.operator_norm(kernel, 6), np.linalg.norm(dense, 2), 1e-4)

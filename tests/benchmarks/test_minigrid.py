@@ -12,6 +12,8 @@ from benchmarks.minigrid_ppo.networks import Expert, Network
 from tests import oracle
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.slow
+
 
 def test_advantages_bootstrap_after_a_time_limit_but_not_after_the_end():
     def column(*values):

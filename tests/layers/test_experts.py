@@ -38,6 +38,7 @@ def nnx_layer(mode):
         ("symmetric", oracle.polar),
     ],
 )
+@pytest.mark.slow(keep=2)
 def test_layers_follow_the_formula(create, mode, orthogonalize):
     layer, kernels, weights = create(mode)
     raw = np.stack([INPUTS @ kernel for kernel in kernels], axis=-1)

@@ -49,6 +49,7 @@ both = pytest.mark.parametrize("apply", [with_linen, with_nnx])
 
 
 @both
+@pytest.mark.slow(keep=2)
 def test_it_is_the_complex_recurrence(apply, dtype):
     """The inputs are real or complex, in single or double precision."""
     params = parameters([-0.8, -0.1, 0, 0.2], np.result_type(dtype, np.complex64))
@@ -85,6 +86,7 @@ def test_the_gradient_is_that_of_finite_differences(x64):
 
 @pytest.mark.parametrize("blank", [0.0, 1e-30, 1e-20])
 @pytest.mark.parametrize("bias", [-0.1, 0.0, 0.1])
+@pytest.mark.slow(keep=2)
 def test_a_long_blank_start_leaves_the_gradient_finite(bias, blank):
     inputs = np.full((1, 500, 3), blank, np.float32)
     inputs[:, -1] = 1
@@ -93,6 +95,7 @@ def test_a_long_blank_start_leaves_the_gradient_finite(bias, blank):
     assert_close(gradient(params, inputs), gradient(params, inputs[:, -1:]), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_new_cell_keeps_the_length_of_its_state():
     inputs = jnp.zeros((1, 1000, 3)).at[:, 0].set(1)
     layer = nn.RNN(stiefax.linen.UnitaryCell(16))

@@ -20,6 +20,7 @@ def floor(point, dtype):
 
 @pytest.mark.parametrize("half", HALVES)
 @pytest.mark.parametrize("wide_gradients", [False, True])
+@pytest.mark.slow(keep=1)
 def test_steps_below_rounding_add_up(half, wide_gradients):
     start = oracle.point((128, 128)).astype(half)
     wide_start = oracle.polar(start).astype("float32")
@@ -44,6 +45,7 @@ def test_steps_below_rounding_add_up(half, wide_gradients):
     ],
     ids=["sgd", "adam", "adamw"],
 )
+@pytest.mark.slow(keep=2)
 def test_leaves_stay_near_their_rounding_floor(half, create):
     tx = create(lambda count: 10 ** (-4 + count / 60))
     path, _ = run(tx, oracle.point((64, 8)).astype(half), noise, 300, keep=True)
@@ -108,6 +110,7 @@ def test_a_leaf_cast_after_init_is_refused():
     [((100_000, 16), jnp.bfloat16), ((16, 20_000), jnp.float16)],
     ids=str,
 )
+@pytest.mark.slow(keep=1)
 def test_a_nearby_overwrite_after_a_long_step_stays(shape, half):
     tx, start = stiefax.cayley_sgd(1.0), oracle.point(shape).astype(half)
     step = jax.jit(stepper(tx))
@@ -123,6 +126,7 @@ def test_a_nearby_overwrite_after_a_long_step_stays(shape, half):
 
 @pytest.mark.parametrize("half", HALVES)
 @pytest.mark.parametrize("shape", [(16, 1024), (2, 24, 24)], ids=str)
+@pytest.mark.slow(keep=1)
 def test_a_half_leaf_that_starts_off_the_manifold(half, shape):
     tx, start = stiefax.cayley_sgd(0.1), (oracle.normal(shape) / 4).astype(half)
     with pytest.warns(UserWarning, match="first two updates"):

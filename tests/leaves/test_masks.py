@@ -80,6 +80,7 @@ def test_masks_over_lists_and_odd_keys():
     ],
     ids=lambda value: str(value) if isinstance(value, tuple) else "",
 )
+@pytest.mark.slow(keep=3)
 def test_layouts(shape, layout, as_matrices):
     raw, gradient, mask = (
         oracle.normal(shape),
@@ -132,6 +133,7 @@ def test_extra_arguments_reach_both_optimisers():
     [[(6, 4)] * 5 + [(2, 3, 3)] * 4 + [(4, 6)], [(1024, 16)] * 4],
     ids=["as_a_batch", "in_turn"],
 )
+@pytest.mark.slow
 def test_leaves_that_share_their_code_step_as_they_do_alone(shapes):
     params = [oracle.point(shape, seed=seed) for seed, shape in enumerate(shapes)]
     moves = [oracle.step(point, 0.05 * seed, 50) for seed, point in enumerate(params)]
@@ -335,6 +337,7 @@ def test_swapped_optimisers_get_a_warning():
     ],
 )
 @pytest.mark.parametrize("wrap", ["constrain", "on_manifold"])
+@pytest.mark.slow(keep=2)
 def test_unit_vectors(layout, shape, axes, wrap):
     def normalized(values):
         return values / np.sqrt((values**2).sum(axes, keepdims=True))

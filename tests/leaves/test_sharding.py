@@ -71,6 +71,7 @@ def check_against_one_device(axis_type, shape, layout, spec, dtype):
 
 @both_meshes
 @pytest.mark.parametrize("name", LEAVES)
+@pytest.mark.slow(keep=4)
 def test_long_and_batch_axes_are_never_gathered(name, axis_type):
     program = check_against_one_device(axis_type, *LEAVES[name])
     assert not re.search("all-gather|all-to-all|collective-permute", program)
@@ -92,11 +93,13 @@ def test_long_and_batch_axes_are_never_gathered(name, axis_type):
     ],
     ids=["columns", "square", "input_channels"],
 )
+@pytest.mark.slow(keep=2)
 def test_other_shardings_give_the_same_result(shape, layout, spec, axis_type):
     check_against_one_device(axis_type, shape, layout, spec, "float32")
 
 
 @both_meshes
+@pytest.mark.slow(keep=1)
 def test_the_other_functions_on_a_mesh(axis_type):
     raw, mask = oracle.normal((8, 6, 4)), {"*": "conv"}
     mesh = mesh_of(axis_type)
@@ -116,6 +119,7 @@ def test_the_other_functions_on_a_mesh(axis_type):
 
 @pytest.mark.parametrize("shape", [(8, 12, 4), (8, 20, 20)], ids=str)
 @pytest.mark.parametrize("leaves", [1, 4])
+@pytest.mark.slow(keep=1)
 def test_shard_map_over_the_batch(shape, leaves):
     tx = stiefax.cayley_adam(0.2)
     params = [oracle.point(shape, seed=seed) for seed in range(leaves)]
@@ -151,6 +155,7 @@ def test_shard_map_within_a_matrix_is_refused(shape, spec, constrained):
 
 
 @pytest.mark.parametrize("shape", [(16, 4), (20, 20)], ids=str)
+@pytest.mark.slow(keep=1)
 def test_replicas_agree_after_200_data_parallel_steps(shape):
     tx, start = stiefax.cayley_sgd(0.01, 0.9), oracle.point(shape)
     data = oracle.normal((8, *shape))
@@ -189,6 +194,7 @@ def test_leaves_of_one_shape_keep_their_own_shardings(axis_type):
 
 
 @both_meshes
+@pytest.mark.slow
 def test_eager_use_returns_and_compiles_once(axis_type, caplog):
     sharding = NamedSharding(mesh_of(axis_type), P("x", None))
     params = [jax.device_put(oracle.point((64, 32)), sharding) for _ in range(50)]
@@ -238,6 +244,7 @@ def test_trainers_can_shard_the_state_by_the_parameters_specs(stiefel):
 
 @both_meshes
 @pytest.mark.parametrize("name", ["muon", "pipeline"])
+@pytest.mark.slow
 def test_scaled_leaves_with_muon_and_with_a_pipeline(name, axis_type):
     mask = {"[wh]*": stiefax.Layout(scale=0.3)}
     tx = stiefax.constrain(stiefax.cayley_muon(0.1), optax.sgd(0.1), mask)

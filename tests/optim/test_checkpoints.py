@@ -19,6 +19,7 @@ def save(path, tree):
         checkpointer.save(path, tree)
 
 
+@pytest.mark.slow
 def test_a_new_process_finishes_bit_for_bit(tmp_path):
     halfway = resume.advance(resume.start(), 6)
     (tmp_path / "flax").write_bytes(flax.serialization.to_bytes(halfway))

@@ -277,6 +277,7 @@ def test_gradients_of_another_shape_are_refused(create, gradients):
     ],
     ids=["sgd", "adam", "muon"],
 )
+@pytest.mark.slow(keep=3)
 def test_every_number_can_be_injected(factory, options, dtype):
     point, gradient = (
         jnp.eye(6, 2, dtype=dtype),

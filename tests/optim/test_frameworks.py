@@ -133,6 +133,7 @@ def train_equinox(mask, dtype=jnp.float32):
 
 @pytest.mark.parametrize("train", [train_linen, train_nnx, train_equinox])
 @pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.slow(keep=3)
 def test_the_same_masks_train_in_every_framework(train, mask):
     final, kernel, state = train(MASKS[mask])
     assert final < 0.05 * loss(lambda _: 0)
@@ -173,6 +174,7 @@ class Transformer(nn.Module):
         return nn.Dense(2)(blocks(name="blocks")(inputs + attention(inputs), None)[0])
 
 
+@pytest.mark.slow
 def test_attention_and_scanned_layers():
     mask = {
         "attention/*/kernel": stiefax.Layout(columns=(-2, -1)),
@@ -195,6 +197,7 @@ def test_attention_and_scanned_layers():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_nnx_variables_with_sharding_metadata(axis_type):
     with jax.set_mesh(jax.make_mesh((4,), ("model",), (axis_type,))):
         init = nnx.with_partitioning(

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 from hypothesis import given, settings
 from hypothesis import strategies as st
+import pytest
 
 import stiefax
 from tests import oracle
@@ -54,6 +55,7 @@ def leaves(draw):
     st.lists(st.floats(-8, 12), min_size=4, max_size=4),
     st.integers(0, 1000),
 )
+@pytest.mark.slow
 def test_one_step(leaf, dtype, mask_of, exponents, seed):
     shape, layout, read = leaf
     mask, half = mask_of(layout), dtype.endswith("t16")

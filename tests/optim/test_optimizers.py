@@ -33,6 +33,7 @@ def frobenius(matrices):
     ("decay", "nesterov", "metric"),
     [(None, False, "canonical"), (0.9, False, "euclidean"), (0.8, True, "canonical")],
 )
+@pytest.mark.slow(keep=3)
 def test_sgd_follows_its_formula(shape, dtype, decay, nesterov, metric, x64):
     def schedule(count):
         return 0.01 / (1 + jnp.asarray(count, float) / 10)
@@ -126,6 +127,7 @@ OPTIMIZERS = {
     [((8, 3), "complex64"), ((5, 5), "complex64"), ((4, 9), "float32")],
     ids=str,
 )
+@pytest.mark.slow(keep=2)
 def test_procrustes_reaches_the_polar_factor(name, shape, dtype):
     target = oracle.normal(shape, dtype)
     found = minimise(
@@ -138,6 +140,7 @@ def test_procrustes_reaches_the_polar_factor(name, shape, dtype):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.slow(keep=1)
 def test_pca_reaches_the_leading_eigenvectors(name, dtype):
     basis = oracle.point((20, 20), dtype, 5)
     covariance = (basis * np.linspace(4, 0.1, 20, dtype="float32")) @ oracle.adjoint(
@@ -245,6 +248,7 @@ def test_bad_options_are_refused(create, message):
     ],
     ids=str,
 )
+@pytest.mark.slow(keep=2)
 def test_hyperparameters_that_round_away(factory, options, dtype):
     tx = optax.inject_hyperparams(factory)(0.125, **options)
     point = jnp.stack([jnp.eye(2, 5, dtype=dtype)] * 2)

@@ -49,6 +49,7 @@ def test_nothing_is_lost_or_added(folder, storage):
     ("folder", "name"),
     [(folder, name) for folder, names in released.FOLDERS.items() for name in names],
 )
+@pytest.mark.slow(keep=4)
 def test_a_run_goes_on_as_it_did(folder, name):
     expected = restore(folder, "msgpack", "continued")[name]
     for storage in ("msgpack", "orbax", "pickle"):

@@ -27,6 +27,7 @@ def is_script(block):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
 )
+@pytest.mark.slow(keep=1)
 def test_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(block for block in blocks(page) if not is_script(block))
@@ -41,6 +42,7 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_does(tmp_path):
     (script,) = filter(is_script, blocks(ROOT / "docs" / "hardware.md"))
     (tmp_path / "train.py").write_text(script, encoding="utf-8")

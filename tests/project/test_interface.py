@@ -1,5 +1,6 @@
 """The public interface. Programs depend on every line of `interface.txt`."""
 
+import enum
 import importlib
 import inspect
 import pkgutil
@@ -40,7 +41,11 @@ def interface():
     for module, name, value in public():
         # Calling an NNX class goes through its metaclass, which hides the arguments.
         function = value.__init__ if module == "stiefax.nnx" else value
-        yield f"{module}.{name}{described(function)}"
+        if not callable(value) or isinstance(value, enum.EnumType):
+            members = getattr(value, "__members__", value)
+            yield f"{module}.{name} = {dict(members)}"
+        else:
+            yield f"{module}.{name}{described(function)}"
 
 
 def test_the_interface_is_the_pinned_one():

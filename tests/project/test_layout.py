@@ -12,7 +12,7 @@ LAYERS = [
     {"_leaves"},
     {"_layers", "_optim"},
     {"_solver"},
-    {"_pickles", "experts", "geometry", "initializers", "reference"},
+    {"_pickles", "experts", "geometry", "initializers", "lipschitz", "reference"},
     {"__init__"},
     {"demo", "linen", "nnx", "plot", "rotate"},
 ]

@@ -28,6 +28,7 @@ ADAM = optax.chain(stiefax.project_to_skew(), stiefax.cayley_adam(RATE))
         ("RiemannianAdam", False, 3, ADAM, RATE),
     ],
 )
+@pytest.mark.slow
 def test_a_recipe_takes_geoopts_step(optimizer, canonical, columns, tx, tolerance, x64):
     point = oracle.point((6, columns), "float64")
     gradient = oracle.normal(point.shape, "float64")

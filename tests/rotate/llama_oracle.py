@@ -90,22 +90,18 @@ def nearest(vector, bits):
     return levels[abs(vector[:, None] - levels).argmin(-1)]
 
 
-def quantized(weights, bits, size):
-    def row(entries):
-        groups = np.split(np.float64(entries), range(size, len(entries), size))
-        return np.concatenate([nearest(group, bits) for group in groups])
-
+def quantized(weights, rounding):
     return {
-        name: np.array(list(map(row, weight))) if "proj" in name else weight
+        name: rounding.round(weight) if "proj" in name else weight
         for name, weight in weights.items()
     }
 
 
-def logits(weights, tokens, activation_bits=None, value_bits=None):
+def logits(weights, tokens, activation_bits=None):
     weights = {k.removesuffix(".weight"): np.float64(v) for k, v in weights.items()}
 
-    def rounded(vector, bits=activation_bits):
-        return nearest(vector, bits) if bits else vector
+    def rounded(vector):
+        return nearest(vector, activation_bits) if activation_bits else vector
 
     def unit(vector):
         return vector / np.sqrt(np.mean(vector**2) + 1e-2)
@@ -124,7 +120,7 @@ def logits(weights, tokens, activation_bits=None, value_bits=None):
         for position, stream in enumerate(streams):
             inputs = rounded(first * unit(stream))
             keys.append(turned((k @ inputs).reshape(2, 4), position))
-            values.append([rounded(x, value_bits) for x in (v @ inputs).reshape(2, 4)])
+            values.append((v @ inputs).reshape(2, 4))
             attended = [
                 scipy.special.softmax(np.array(keys)[:, head // 2] @ query / 2)
                 @ np.array(values)[:, head // 2]
@@ -136,12 +132,11 @@ def logits(weights, tokens, activation_bits=None, value_bits=None):
             inputs = rounded(second * unit(stream))
             inner = gate @ inputs * scipy.special.expit(gate @ inputs) * (up @ inputs)
             streams[position] = stream + down @ rounded(inner)
-    head = weights["lm_head"] * weights["model.norm"]
+    head = weights.get("lm_head", weights["model.embed_tokens"]) * weights["model.norm"]
     return np.array([head @ unit(stream) for stream in streams])
 
 
-def loss(weights, windows=WINDOWS, **bits):
-    """The mean cross-entropy of each next token."""
-    scores = np.array([logits(weights, window[:-1], **bits) for window in windows])
-    chances = scipy.special.log_softmax(scores, -1)
-    return -np.take_along_axis(chances, windows[:, 1:, None], -1).mean()
+def log_chances(weights, windows):
+    """Of every next token, for each position but a window's last."""
+    scores = np.array([logits(weights, window[:-1]) for window in windows])
+    return scipy.special.log_softmax(scores, -1)

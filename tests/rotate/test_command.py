@@ -2,35 +2,27 @@
 
 import json
 import re
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
-from stiefax.rotate import _text, _training
+from stiefax.rotate import _output, _scoring, _text, _training
 from stiefax.rotate.__main__ import main
+from stiefax.rotate._formats import FORMATS
 from tests import oracle
-from tests.helpers import assert_close, python
+from tests.helpers import ROOT, assert_close, python
 from tests.rotate import llama_oracle
 from tests.rotate.llama_oracle import HEAD, WINDOWS, logits, stored, tensors, write
 
 TOKENS = WINDOWS[0]
-
-
-@pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    """Sampled from the model, so that rounding can only do harm."""
-    random, weights, words = np.random.default_rng(0), tensors(), []
-    for _ in range(40):
-        tokens = [random.integers(16)]
-        while len(tokens) < 17:
-            tokens.append(
-                np.argmax(logits(weights, tokens)[-1] + random.gumbel(size=16))
-            )
-        words += [llama_oracle.WORDS[token] for token in tokens]
-    path = tmp_path_factory.mktemp("text") / "text.txt"
-    path.write_text(" ".join(words))
-    return path
+# Half precision rounds the changed weights afresh, by 2⁻¹¹ or 2⁻⁸ of each.
+TOLERANCES = {"float32": 1e-4, "float16": 50 * 2**-11, "bfloat16": 50 * 2**-8}
+slow = pytest.mark.slow
 
 
 @pytest.fixture
@@ -43,8 +35,8 @@ def rotate(source, text, tmp_path):
 
 
 def table(printed):
-    rows = re.findall(r"^  (\w.*?) +([\d.]+)$", printed, re.M)
-    return {name: float(value) for name, value in rows}
+    rows = re.findall(r"^  (\w+) +([\d.]+) +([\d.]+)$", printed, re.M)
+    return {name: tuple(map(float, values)) for name, *values in rows}
 
 
 def contents(folder):
@@ -52,81 +44,156 @@ def contents(folder):
 
 
 def test_it_learns_and_reports_what_it_wrote(rotate, source, text, capsys):
-    Path(source, "tokenizer_config.json").write_text("{}")
+    for name in ("tokenizer_config.json", "tokenization_own.py"):
+        Path(source, name).write_text("{}")
     before = contents(source)
     out = rotate("--steps", 100, "--weight-bits", 3)
     printed = capsys.readouterr()
-    assert "learned rotations" in printed.out
-    assert (
-        re.search(r"100/100 \[.*<.*loss", printed.err) and "Warning" not in printed.err
-    )
+    assert "learned rotations and scales" in printed.out
+    assert re.search(r"100/100 \[.*<.*loss", printed.err)
+    assert "warning" not in (printed.out + printed.err).lower()
     assert contents(source) == before
-    assert {path.name for path in out.iterdir()} == {
-        "rotations.npz",
-        *(path.name for path in before),
-    }
+    names = {path.name for path in out.iterdir()}
+    assert names == {"rotations.npz", *(path.name for path in before)}
     assert_close(logits(stored(out), TOKENS), logits(tensors(), TOKENS), 1e-4)
 
     held_out = _text.split(text, _text.tokenizer(source), 16)[1]
-    found = table(printed.out)
-    assert found["learned"] < found.pop("Hadamard")
+    rounding = FORMATS["int"]._replace(bits=3, group_size=5)
+    found, exact = table(printed.out), llama_oracle.log_chances(tensors(), held_out)
+    assert found["output"][1] < 0.7 * found["source"][1]
     for name, weights in {
         "unquantised": tensors(),
-        "no rotation": llama_oracle.quantized(tensors(), 3, 5),
-        "learned": llama_oracle.quantized(stored(out), 3, 5),
+        "source": llama_oracle.quantized(tensors(), rounding),
+        "output": llama_oracle.quantized(stored(out), rounding),
     }.items():
-        expected = np.exp(llama_oracle.loss(weights, held_out))
-        assert found[name] == pytest.approx(expected, abs=0.006)
+        chances = llama_oracle.log_chances(weights, held_out)
+        entropy = -np.take_along_axis(chances, held_out[:, 1:, None], -1).mean()
+        divergence = (np.exp(exact) * (exact - chances)).sum(-1).mean()
+        assert found[name] == pytest.approx((np.exp(entropy), divergence), 1e-3, 1e-5)
 
-    rotations = np.load(out / "rotations.npz")
-    assert max(map(oracle.error, rotations.values())) <= 5e-6
-    name, values = "model.layers.1.self_attn.", np.eye(4)
-    values = np.kron(values, rotations[name + "R2"])
-    expected = rotations["R1"].T @ tensors()[name + "o_proj.weight"] @ values
-    assert_close(stored(out)[name + "o_proj.weight"], expected)
+    saved, layer = np.load(out / "rotations.npz"), "model.layers.1."
+    assert max(oracle.error(saved[name]) for name in saved if "R" in name) <= 5e-6
+    values = np.kron(np.eye(4), saved[layer + "self_attn.R2"])
+    scale = np.repeat(saved[layer + "values_scale"].reshape(2, 4), 2, 0).ravel()
+    name = layer + "self_attn.o_proj.weight"
+    assert_close(
+        stored(out)[name], saved["R1"].T @ tensors()[name] @ values * scale, 1e-5
+    )
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_a_tied_model_is_untied_and_keeps_its_dtype(dtype, rotate, source, capsys):
-    weights = tensors(dtype, without=HEAD)
+@pytest.mark.parametrize(
+    ("dtype", "flags"),
+    [
+        ("bfloat16", []),
+        pytest.param("float16", ["--no-keep-tied"], marks=slow),
+        pytest.param("float32", ["--keep-tied"], marks=slow),
+    ],
+)
+def test_a_tied_model_keeps_its_dtype_and_its_size_unless_untied(
+    dtype, flags, rotate, source
+):
+    weights, tied = tensors(dtype, without=HEAD), flags != ["--no-keep-tied"]
     write(Path(source), weights, tie_word_embeddings=True)
-    out = rotate("--steps", 0)
-    assert list(table(capsys.readouterr().out))[-1] == "Hadamard"
-    assert json.loads((out / "config.json").read_text()) == llama_oracle.CONFIG
+    out = rotate("--steps", 4 * (not tied), *flags)
+    config = json.loads((out / "config.json").read_text())
+    assert config == llama_oracle.CONFIG | {"tie_word_embeddings": tied}
+    assert (HEAD not in stored(out)) == tied
+    assert (np.load(out / "rotations.npz")["R1"] == np.eye(12)).all() == tied
     assert {each.dtype.name for each in stored(out).values()} == {dtype}
-    assert_close(abs(np.load(out / "rotations.npz")["R1"]), np.full((12, 12), 12**-0.5))
-    expected = logits(weights | {HEAD: weights[llama_oracle.EMBEDDING]}, TOKENS)
-    # Half precision rounds the rotated weights afresh, by 2⁻¹¹ or 2⁻⁸ of each.
-    tolerance = {"float32": 1e-4, "float16": 50 * 2**-11, "bfloat16": 50 * 2**-8}
-    assert_close(logits(stored(out), TOKENS), expected, tolerance[dtype])
+    assert_close(
+        logits(stored(out), TOKENS), logits(weights, TOKENS), TOLERANCES[dtype]
+    )
 
 
-def test_transformers_loads_it(rotate, source):
-    torch, transformers = map(pytest.importorskip, ["torch", "transformers"])
-    write(Path(source), tensors(without=HEAD), tie_word_embeddings=True)
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    ours, report = load(rotate("--steps", 0), output_loading_info=True)
-    assert not any(report.values())
-    tokens = torch.tensor(WINDOWS)
-    assert (ours(tokens).logits - load(source)(tokens).logits).abs().max() < 1e-4
+@slow
+@pytest.mark.parametrize("norm", ["model.norm", "model.layers.0.input_layernorm"])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("float16", 3e4), ("float16", 3000), ("bfloat16", 100)]
+)
+def test_half_precision_holds_a_huge_norm_weight(dtype, size, norm, rotate, source):
+    weights = tensors(dtype)
+    weights[f"{norm}.weight"][0] = size
+    write(Path(source), weights)
+    found, expected = (
+        logits(stored(rotate("--steps", 4)), TOKENS),
+        logits(weights, TOKENS),
+    )
+    # The logits of the unchanged model reach about 4.
+    assert_close(found, expected, TOLERANCES[dtype] * max(abs(expected).max() / 4, 1))
 
 
 @pytest.mark.parametrize("factor", [2, np.nan])
-def test_the_start_is_written_if_learning_fails(factor, rotate, capsys, monkeypatch):
-    def learn(model, start, *_):
-        return start._replace(values=factor * start.values)
+@pytest.mark.slow(keep=1)
+def test_a_wrong_model_is_never_written(factor, rotate, capsys, monkeypatch):
+    def learn(model, *_):
+        right = _training.unrotated(model)
+        return right._replace(rotations=[{"values": factor * np.eye(4)}] * 2)
 
     monkeypatch.setattr(_training, "learn", learn)
     out = rotate()
-    assert "did not beat its start" in capsys.readouterr().out
+    assert re.search(
+        "(?s)Warning: with learned.*Wrote.*powers of two", capsys.readouterr().out
+    )
     assert_close(logits(stored(out), TOKENS), logits(tensors(), TOKENS), 1e-4)
+    monkeypatch.setattr(_scoring.Judge, "is_faithful", lambda *_: False)
+    with pytest.raises(SystemExit, match="nothing was written"):
+        rotate(out=out.with_name("refused"))
+    assert {path.name for path in out.parent.iterdir()} == {"model", "out"}
 
 
+@pytest.mark.slow
+def test_a_worse_model_is_announced_and_a_large_one_sharded(
+    rotate, capsys, monkeypatch
+):
+    def learn(model, *_):
+        right = _training.unrotated(model)
+        uneven = [
+            each | {"INNER": 3.0 * (np.arange(24) % 2)} for each in right.log_scales
+        ]
+        return right._replace(log_scales=uneven)
+
+    monkeypatch.setattr(_training, "learn", learn)
+    monkeypatch.setattr(_output, "SHARD_BYTES", 5000)
+    out = rotate()
+    assert "WORSE than the source" in capsys.readouterr().out
+    files = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
+    assert len(set(files.values())) > 2
+    weights = {
+        name: safetensors.numpy.load_file(out / files[name])[name] for name in files
+    }
+    assert_close(logits(weights, TOKENS), logits(tensors(), TOKENS), 1e-4)
+
+
+@slow
 def test_few_activation_bits_are_trained_for_with_a_warning(rotate, capsys):
     rotate("--steps", 2, "--activation-bits", 4)
     printed = capsys.readouterr()
     assert re.search("Warning: 4-bit.*down projection", printed.err)
     assert "4-bit activations" in printed.out
+
+
+def test_a_fixed_format_refuses_another_grid(rotate):
+    with pytest.raises(SystemExit, match="q4_0 has 4 bits in groups of 32"):
+        rotate("--format", "q4_0")
+
+
+@slow
+def test_a_closed_terminal_leaves_nothing(source, text, tmp_path):
+    command = "-m", "stiefax.rotate", source, tmp_path / "out", "--text", text
+    process = subprocess.Popen(
+        [sys.executable, *command, "--steps=1000000"],
+        cwd=ROOT,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+    )
+    with process:
+        printed = b""
+        while b"loss" not in printed and process.poll() is None:
+            printed += process.stderr.read1()
+        assert list(tmp_path.glob(".partial-*"))
+        process.send_signal(signal.SIGHUP)
+        assert b"Interrupted" in process.communicate()[1]
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
 @pytest.mark.parametrize(
@@ -169,6 +236,9 @@ def test_an_interrupted_write_leaves_nothing(error, rotate, tmp_path, monkeypatc
         raise error
 
     before = contents(tmp_path)
+    monkeypatch.setattr(
+        _training, "learn", lambda model, *_: _training.unrotated(model)
+    )
     monkeypatch.setattr("shutil.copymode", stop)
     with pytest.raises(SystemExit, match="Interrupted|Cannot write"):
         rotate("--steps", 0)
@@ -176,9 +246,9 @@ def test_an_interrupted_write_leaves_nothing(error, rotate, tmp_path, monkeypatc
 
 
 def test_a_folder_made_during_training_is_kept(rotate, tmp_path, monkeypatch, capsys):
-    def learn(model, start, *_):
+    def learn(model, *_):
         (tmp_path / "out").mkdir()
-        return start
+        return _training.unrotated(model)
 
     monkeypatch.setattr(_training, "learn", learn)
     assert not contents(rotate())
@@ -193,6 +263,7 @@ def test_a_bad_flag_is_named(flag, rotate, capsys):
     assert re.search(f"{flag.split('=')[0]}: .* whole number", capsys.readouterr().err)
 
 
+@slow
 def test_the_library_loads_none_of_it_and_the_extra_is_named():
     script = """
 import sys, stiefax

@@ -1,68 +1,94 @@
-"""The forward pass, its rotations and its rounding, against NumPy's."""
+"""The forward pass and the folding, against NumPy's model and against transformers."""
 
-import jax.numpy as jnp
+import json
+
 import numpy as np
 import pytest
-from stiefax.rotate._quantizer import Bits, quantize
-from stiefax.rotate._weights import Rotations
 
-import stiefax
-from benchmarks.rotations import HAAR, rotations_from
-from stiefax.rotate import _config, _model, _tensors, _weights
+from stiefax.rotate import _config, _model
+from stiefax.rotate.__main__ import main
+from stiefax.rotate._checkpoint import Checkpoint
 from tests.helpers import assert_close
 from tests.rotate import llama_oracle
 from tests.rotate.llama_oracle import WINDOWS
 
 
-@pytest.fixture
-def model(source):
-    return _tensors.read(source, _config.read(source))[0]
+def logits(source, activation_bits=None):
+    model = Checkpoint(str(source), _config.read(str(source)))
+    *_, last = _model.streams(model, WINDOWS, activation_bits=activation_bits)
+    return np.array(list(map(_model.head_of(model), last)))
 
 
-def loss(model, rotations=None, **bits):
-    return float(_model.loss(model, rotations or Rotations(), WINDOWS, Bits(**bits)))
+@pytest.mark.parametrize("bits", [None, 4])
+def test_the_forward_pass_with_and_without_rounded_activations(source, bits):
+    weights = llama_oracle.tensors()
+    expected = [llama_oracle.logits(weights, window, bits) for window in WINDOWS]
+    assert_close(logits(source, bits), np.array(expected), 1e-4)
 
 
-def expected(weights=None, **bits):
-    found = llama_oracle.loss(weights or llama_oracle.tensors(), **bits)
-    return pytest.approx(found, rel=1e-5)
+CONTEXT = "original_max_position_embeddings"
+YARN = {"rope_type": "yarn", "factor": 4.0, CONTEXT: 4}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 0.1, "high_freq_factor": 1.0}
+SLIDING = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+FAMILIES = [
+    ("llama", {"tie_word_embeddings": True}),
+    ("llama", {"attention_bias": True, "mlp_bias": True}),
+    ("mistral", {"sliding_window": 3}),
+    ("qwen2", SLIDING),
+    ("qwen3", {"attention_bias": True}),
+]
+SETTINGS = [
+    ("llama", {"rope_scaling": LLAMA3}),
+    ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}),
+    ("mistral", {"sliding_window": None}),
+    ("qwen2", {"rope_scaling": YARN}),
+    ("qwen2", {"rope_scaling": YARN | {"attention_factor": 1.5, "truncate": False}}),
+    (
+        "qwen3",
+        {"rope_scaling": YARN | {"mscale": 1, "mscale_all_dim": 2, CONTEXT: 300}},
+    ),
+    ("qwen3", SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}),
+]
 
 
-@pytest.mark.parametrize("init", [HAAR, stiefax.initializers.hadamard("stack")])
-def test_rotations_leave_the_full_precision_model_unchanged(model, init):
-    folded = _weights.folded(model)
-    assert loss(model) == expected()
-    assert loss(folded, rotations_from(init, model)) == expected()
-    assert (
-        loss(_weights.rotated(folded, _weights.drawn(init, model), "float32"))
-        == expected()
+def written_by_transformers(folder, family, changes):
+    """Saves a tiny random model. Returns the function from a folder to its logits."""
+    torch, transformers = map(pytest.importorskip, ["torch", "transformers"])
+    settings = llama_oracle.CONFIG | changes
+    del settings["architectures"], settings["model_type"]
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **settings)
     )
+    for name, weight in model.named_parameters():
+        weight.data.normal_("norm" in name, 0.4)
+    model.save_pretrained(folder)
+    (folder / "tokenizer.json").write_text(json.dumps(llama_oracle.TOKENIZER))
+
+    def their_logits(folder):
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        model, problems = load(folder, output_loading_info=True)
+        assert not any(problems.values())
+        return model(torch.tensor(WINDOWS)).logits.detach().numpy()
+
+    return their_logits
 
 
-def test_activations_and_values_are_rounded_token_by_token(model):
-    assert loss(model, activations=4) == expected(activation_bits=4)
-    assert loss(model, values=3) == expected(value_bits=3)
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "changes"), FAMILIES + SETTINGS)
+def test_the_forward_pass_is_that_of_transformers(family, changes, tmp_path):
+    theirs = written_by_transformers(tmp_path, family, changes)
+    assert_close(logits(tmp_path), theirs(tmp_path), 1e-4)
 
 
-@pytest.mark.parametrize("size", [4, 7, 100])
-def test_weights_are_rounded_in_groups_of_any_size(model, size):
-    weights = llama_oracle.quantized(llama_oracle.tensors(), 3, size)
-    assert loss(model, weights=3, group_size=size) == expected(weights)
-
-
-def test_rotating_on_the_way_rounds_what_a_checkpoint_holds(source, model):
-    folded, rotations = _weights.folded(model), _weights.drawn(HAAR, model)
-    written = _tensors.named(
-        _weights.rotated(folded, rotations, "float32"), _config.read(source)
-    )
-    assert loss(folded, rotations, activations=4) == expected(
-        written, activation_bits=4
-    )
-    assert loss(folded, rotations, weights=4, group_size=5) == expected(
-        llama_oracle.quantized(written, 4, 5)
-    )
-
-
-def test_rounding_keeps_a_constant():
-    values = jnp.array([[0.0, 0.4, 1.8, 3.0], [5.0, 5.0, 5.0, 5.0]])
-    assert_close(quantize(values, 2), np.array([[0, 0, 2, 3], [5, 5, 5, 5]]))
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "changes"), FAMILIES)
+def test_transformers_gets_the_same_logits_from_the_output(
+    family, changes, tmp_path, text, capsys
+):
+    source, out = tmp_path / "source", tmp_path / "out"
+    theirs = written_by_transformers(source, family, changes)
+    main([str(source), str(out), "--text", str(text), "--steps=10"])
+    assert f"Wrote {out} with learned" in capsys.readouterr().out
+    assert_close(theirs(out), theirs(source), 1e-4)

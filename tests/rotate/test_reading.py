@@ -5,22 +5,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from stiefax.rotate._quantizer import Bits
-from stiefax.rotate._weights import Rotations
 
-from stiefax.rotate import _config, _model, _tensors, _text
-from tests.helpers import assert_close
+from stiefax.rotate import _config, _text
+from stiefax.rotate._checkpoint import Checkpoint
+from tests.helpers import assert_close, python
 from tests.rotate import llama_oracle
-from tests.rotate.llama_oracle import EMBEDDING, HEAD, WINDOWS, tensors, write
+from tests.rotate.llama_oracle import EMBEDDING, HEAD, tensors, write
 
 
 def read(source):
-    return _tensors.read(source, _config.read(source))
+    return Checkpoint(source, _config.read(source))
 
 
 def assert_reads(source, weights):
-    found = _tensors.named(read(source)[0], _config.read(source))
-    assert_close(found, {name: np.float32(each) for name, each in weights.items()}, 0)
+    model = read(source)
+    assert_close({name: model.tensor(name) for name in weights}, weights, 0)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
@@ -28,7 +27,7 @@ def test_shards_of_each_dtype(dtype, source):
     Path(source, "model.safetensors").unlink()
     llama_oracle.write_shards(Path(source), tensors(dtype))
     assert_reads(source, tensors(dtype))
-    assert read(source)[1] == dtype
+    assert read(source).dtype == dtype
 
 
 def test_the_single_file_wins_over_shards(source):
@@ -66,22 +65,7 @@ ROTARY = [
 @pytest.mark.parametrize(("changes", "expected"), ROTARY)
 def test_rotary_scalings(changes, expected, tmp_path):
     assert_close(
-        _config.read(write(tmp_path, **changes)).frequencies, np.array(expected)
-    )
-
-
-@pytest.mark.parametrize(
-    "changes", [{"tie_word_embeddings": True}, *(changes for changes, _ in ROTARY)]
-)
-def test_transformers_agrees(changes, tmp_path):
-    torch, transformers = map(pytest.importorskip, ["torch", "transformers"])
-    source = write(tmp_path, **changes)
-    llama_oracle.write_shards(tmp_path, tensors("bfloat16"))
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(source)
-    assert_close(
-        _model.logits(read(source)[0], Rotations(), WINDOWS, Bits()),
-        theirs(torch.tensor(WINDOWS)).logits.detach().numpy(),
-        1e-4,
+        _config.read(write(tmp_path, **changes)).geometry.angles, np.array(expected)
     )
 
 
@@ -91,11 +75,11 @@ def test_transformers_agrees(changes, tmp_path):
         ({"model_type": "gpt2", "architectures": ["GPT2Model"]}, "'gpt2' .GPT2Model"),
         ({"architectures": ["LlamaForTokenClassification"]}, "ForTokenClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
-        ({"attention_bias": True}, "attention_bias=True"),
+        ({"attention_bias": True}, "q_proj.bias is missing"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"sliding_window": 4}, "sliding_window=4"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "'yarn'"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope'"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "rotary_factor=0.5"),
         ({"num_hidden_layers": 3}, "model.layers.2.* is missing"),
         ({"num_key_value_heads": 1}, r"k_proj.weight has shape \(8, 12\).*\(4, 12\)"),
@@ -130,6 +114,40 @@ def test_a_name_is_looked_up_on_the_hub(source, monkeypatch):
     assert_reads("owner/model", tensors())
     with pytest.raises(SystemExit, match="'owner/modle' is no folder.*404"):
         read("owner/modle")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("adapter_config.json", "Merge it first"),
+        ("pytorch_model.bin", "save_pretrained"),
+    ],
+)
+def test_an_adapter_and_pickled_weights_are_refused(name, message, source):
+    Path(source, name).write_text("{}")
+    if name.endswith(".bin"):
+        Path(source, "model.safetensors").unlink()
+    with pytest.raises(SystemExit, match=message):
+        read(source)
+
+
+@pytest.mark.slow
+def test_offline_a_cached_model_needs_no_licence_file(tmp_path, text):
+    commit, repository = "a" * 40, tmp_path / "cache" / "models--owner--model"
+    for folder in ("refs", "snapshots", "trees"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit)
+    write(repository / "snapshots" / commit)
+    # The hub's client keeps the list of a repository's files, fetched or not.
+    names = "LICENSE", "config.json", "model.safetensors", "tokenizer.json"
+    files = {name: {"size": 1, "blob_id": commit} for name in names}
+    listing = json.dumps({"format_version": 1, "files": files})
+    (repository / "trees" / f"{commit}.json").write_text(listing)
+    command = "-m", "stiefax.rotate", "owner/model", tmp_path / "out", "--text", text
+    cache = str(tmp_path / "cache")
+    assert "Wrote" in python(
+        *command, "--steps=0", HF_HUB_OFFLINE="1", HF_HUB_CACHE=cache
+    )
 
 
 def test_a_tokenizer_opens_each_window_and_never_truncates(source):

@@ -88,17 +88,9 @@ def on_the_manifold(params, mask):
     return params | {name: oracle.polar(params[name]) for name in mask}
 
 
-@pytest.mark.parametrize(
-    ("family", "dtype"),
-    [
-        *itertools.product(FAMILIES, ["float32"]),
-        ("low rank", "float64"),
-        *(
-            pytest.param(family, "float64", marks=pytest.mark.slow)
-            for family in ("eigenvectors", "procrustes", "regression")
-        ),
-    ],
-)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.slow(keep=2)
 def test_known_optima_at_every_scale(family, dtype):
     loss, mask, draw = FAMILIES[family]
     solve = jax.jit(lambda start, args: stiefax.minimize(loss, start, mask, args=args))
@@ -139,6 +131,7 @@ def test_a_stiff_direction_does_not_excuse_the_others():
 
 
 @pytest.mark.parametrize(("dtype", "steepness"), [("float32", 20.0), ("float64", 50.0)])
+@pytest.mark.slow(keep=1)
 def test_a_steep_start_does_not_excuse_the_end(dtype, steepness):
     with jax.enable_x64(is_double(dtype)):
         start = jnp.eye(2, 1, -1, dtype)
@@ -147,6 +140,7 @@ def test_a_steep_start_does_not_excuse_the_end(dtype, steepness):
     assert_close(found.value, 1, 100 * np.finfo(dtype).eps)
 
 
+@pytest.mark.slow
 def test_a_poisson_regression_from_a_steep_start():
     inputs = oracle.normal((200, 4), "float64")
     counts = np.random.default_rng(0).poisson(np.exp(inputs @ np.full(4, 0.5) + 1))
@@ -166,6 +160,7 @@ def test_a_poisson_regression_from_a_steep_start():
     )
 
 
+@pytest.mark.slow
 def test_a_free_leaf_that_starts_far_too_large():
     for seed, size in enumerate([1e-3] * 5 + [1e2] * 2):
         matrix = oracle.normal((30, 20), seed=seed) * size
@@ -178,6 +173,7 @@ def test_a_free_leaf_that_starts_far_too_large():
         assert_close(found.value, optimum, 0, 5e-6)
 
 
+@pytest.mark.slow
 def test_a_feature_in_other_units_is_not_overlooked():
     inputs, outputs = oracle.normal((50, 3)), oracle.normal((50,), seed=1)
     outputs += inputs.sum(1)

@@ -89,6 +89,7 @@ def test_many_problems_with_auxiliary_outputs_and_their_statuses():
         assert copy.status.tolist() == expected and len(copy) == 6
 
 
+@pytest.mark.slow
 def test_a_resumed_solve_goes_on_as_the_unbroken_one_did(x64):
     loss, start, _, _ = problems.stiff_eigenvectors("float64")
     options = {"history": True, "max_steps": 8, "memory_size": 4, "tolerance": 0.0}
@@ -136,6 +137,7 @@ def test_a_preconditioner_finds_a_laplacians_lowest_modes_in_few_steps(x64):
 
 
 @pytest.mark.parametrize("library", ["equinox", "nnx"])
+@pytest.mark.slow(keep=1)
 def test_leaves_that_are_not_unknowns_are_carried_along(library):
     inputs = oracle.normal((20, 3))
     if library == "equinox":

@@ -39,6 +39,7 @@ def stepper(tx, loss, **extra):
 
 
 @pytest.mark.parametrize("dtype", ["complex64", "float64"])
+@pytest.mark.slow(keep=1)
 def test_it_is_called_as_optax_lbfgs_is(dtype, x64):
     layout, target = stiefax.Layout(scale=2.0), oracle.normal((2, 4, 3), dtype)
     params = {
@@ -80,6 +81,7 @@ def test_a_start_off_the_manifold_a_checkpoint_and_a_nan():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_a_sharded_leaf(axis_type):
     target = oracle.normal((32, 3))
     with jax.set_mesh(mesh := jax.make_mesh((4,), ("x",), (axis_type,))):

@@ -27,6 +27,7 @@ from tests.solver import problems
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )
+@pytest.mark.slow(keep=2)
 def test_known_answers(create, dtype):
     loss, start, compare, mask = create(dtype)
     with jax.enable_x64(is_double(dtype)):
@@ -40,6 +41,7 @@ def test_known_answers(create, dtype):
 
 
 @pytest.mark.parametrize("create", [problems.eigenvectors, problems.procrustes])
+@pytest.mark.slow(keep=1)
 def test_the_default_tolerance_suits_any_scale_and_a_solved_start(create):
     loss, start, compare, _ = create("float32")
     solve = jax.jit(
@@ -71,6 +73,7 @@ def test_a_given_tolerance_and_running_out_of_steps(x64):
     assert not solve(0.0, 300).converged
 
 
+@pytest.mark.slow
 def test_many_starts_at_once_and_none_ends_on_a_saddle():
     values = np.float32([1, 2, 3, 4, 5, 6])
     # Each lies within 1e-3 of a saddle, or of the maximum.
@@ -112,6 +115,7 @@ def test_a_loss_that_turns_nan_gives_the_best_finite_point():
     assert_close(found.params, np.eye(3, 1))
 
 
+@pytest.mark.slow
 def test_a_kink_is_not_taken_for_a_minimum():
     start = oracle.normal((8, 2))
     found = stiefax.minimize(lambda x: jnp.abs(x - 0.1).sum(), start, max_steps=200)
@@ -119,6 +123,7 @@ def test_a_kink_is_not_taken_for_a_minimum():
     assert found.value < np.abs(oracle.polar(start) - 0.1).sum()
 
 
+@pytest.mark.slow
 def test_it_recovers_from_a_failed_search():
     def loss(params):
         # The first steps are far too long for any search to shorten.
@@ -131,6 +136,7 @@ def test_it_recovers_from_a_failed_search():
     assert_close(1e9 * found.params["tiny"], 1.0, 1e-4)
 
 
+@pytest.mark.slow
 def test_layouts_scales_and_a_start_of_zeros():
     target = {
         "a": oracle.normal((2, 3, 4)),
@@ -151,6 +157,7 @@ def test_layouts_scales_and_a_start_of_zeros():
     )
 
 
+@pytest.mark.slow
 def test_a_real_square_leaf_needs_a_start_of_each_sign():
     target, flipped = oracle.point((4, 4)), np.diag(np.float32([-1, 1, 1, 1]))
     found = jax.vmap(

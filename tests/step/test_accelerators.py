@@ -64,6 +64,7 @@ def unit_roundoff(request, monkeypatch):
 
 @pytest.mark.parametrize("shape", [(256, 16), (32, 32)], ids=str)
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_mixed_precision_error_is_bounded_and_does_not_grow(shape, unit_roundoff):
     @jax.jit
     def train(rate):
@@ -121,6 +122,7 @@ def test_mixed_precision_keeps_one_large_product_at_full_precision():
 
 @pytest.mark.skipif(jax.device_count("cpu") < 4, reason="needs four devices")
 @pytest.mark.parametrize("axis_type", [None, AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow(keep=1)
 def test_a_gpu_gets_few_loops_however_many_leaves(axis_type):
     tx, params = stiefax.cayley_sgd(0.1, 0.9), transformer(24, 128, axis_type)
     traced = jax.jit(stepper(tx)).trace(params, tx.init(params), params)

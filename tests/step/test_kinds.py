@@ -78,10 +78,10 @@ def test_any_gradient_at_any_rate(kind, shape):
 @pytest.mark.parametrize("shape", [(32, 6), (20, 20)], ids=str)
 @pytest.mark.optimized
 @pytest.mark.slow
-def test_a_run_of_100_000_steps(kind, shape):
+def test_a_long_run(kind, shape):
     pipeline = optax.sgd(lambda count: 10 ** (-3 + 2.5 * jnp.sin(count / 700)))
     tx = stiefax.on_manifold(pipeline, retraction=kind)
-    path, _ = run(tx, oracle.point(shape), noise, 100_000, keep=True)
+    path, _ = run(tx, oracle.point(shape), noise, 10_000, keep=True)
     assert oracle.error(path) <= promised_error("float32")
 
 

@@ -55,6 +55,7 @@ def gradients(point):
     ],
     ids=str,
 )
+@pytest.mark.slow(keep=4)
 def test_it_reaches_the_best_descent(shape, dtype):
     wide = shape[-2] < shape[-1]
     point = oracle.point((*shape[:-2], *sorted(shape[-2:], reverse=True)), dtype)
@@ -106,6 +107,7 @@ def test_any_number_of_steps_is_stable_at_rank_one(steps):
 
 
 @pytest.mark.parametrize("shape", [(8, 8), (12, 8), (40, 4)], ids=str)
+@pytest.mark.slow(keep=1)
 def test_it_comes_to_rest_when_the_gradients_stop(shape):
     @jax.jit
     def path(size, eps):

@@ -45,6 +45,7 @@ def test_half_precision_in_and_out(function, expected, half):
 @pytest.mark.parametrize(
     "make", [oracle.normal, oracle.point], ids=["any", "orthonormal"]
 )
+@pytest.mark.slow(keep=2)
 def test_derivatives_match_finite_differences(function, expected, dtype, make, x64):
     vectors = make((2, 7, 3), dtype)
     change, weights = (oracle.normal((2, 7, 3), dtype, seed) for seed in (1, 2))
@@ -58,6 +59,7 @@ def test_derivatives_match_finite_differences(function, expected, dtype, make, x
 
 @both
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.slow(keep=1)
 def test_dependent_experts(function, expected, dtype):
     generic = oracle.normal((128, 4), dtype)
     equal = np.repeat(generic[:, :1], 4, axis=1)
@@ -146,6 +148,7 @@ def test_dependence_that_no_pivot_shows(function, shape, dtype):
     assert np.isfinite(gradient(vectors)).all()
 
 
+@pytest.mark.slow
 def test_a_huge_gradient_is_right_while_it_is_representable():
     vectors, weights = (
         1e-3 * np.eye(8) + np.triu(np.ones((8, 8)), 1),

@@ -26,17 +26,20 @@ def check_closed_form(shape, dtype, lengths=(1e-4, 0.01, 0.03, 0.2, 0.9), **opti
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.slow(keep=5)
 def test_default_is_the_closed_form(shape):
     check_closed_form(shape, "float32")
 
 
 @pytest.mark.parametrize("shape", KINDS, ids=str)
+@pytest.mark.slow(keep=4)
 def test_closed_form_in_every_dtype(shape, dtype):
     check_closed_form(shape, dtype)
 
 
 @pytest.mark.parametrize("shape", KINDS[:3], ids=str)
 @pytest.mark.parametrize("iterations", [0, 1, 2, 5])
+@pytest.mark.slow(keep=3)
 def test_iterations_give_the_dense_iterate(shape, iterations):
     check_closed_form(
         shape, "complex64" if iterations == 2 else "float32", iterations=iterations
@@ -108,6 +111,7 @@ def test_a_mostly_normal_step_is_shortened_and_counted():
 
 
 @pytest.mark.parametrize("shape", KINDS, ids=str)
+@pytest.mark.slow(keep=4)
 def test_one_step_repairs_drift_of_any_size_and_rank(shape, dtype):
     point = oracle.point(shape, dtype)
     full = oracle.normal(shape, dtype, 2)

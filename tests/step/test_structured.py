@@ -78,6 +78,7 @@ def pattern(kind, shape, random):
     ids=lambda value: str(getattr(value, "shape", value)),
 )
 @pytest.mark.optimized
+@pytest.mark.slow(keep=1)
 def test_runs_whose_gram_matrices_have_equal_terms(name, rate, start, kind, steps):
     fixed = pattern(kind, start.shape, np.random.default_rng(0))
     none = np.zeros((start.shape[1],) * 2, "float32")
@@ -108,6 +109,7 @@ def test_runs_whose_gram_matrices_have_equal_terms(name, rate, start, kind, step
     st.integers(0, 1000),
 )
 @pytest.mark.optimized
+@pytest.mark.slow(keep=1)
 def test_drawn_patterns(name, shape, dtype, start, kind, normal, exponent, size, seed):
     random = np.random.default_rng(seed)
     fixed = (pattern(kind, shape, random) * (1j if dtype == "complex64" else 1)).astype(
@@ -143,6 +145,7 @@ def test_a_normal_part_that_the_probes_cannot_see(shape):
     ],
     ids=["sgd", "adam", "on_manifold", "chain"],
 )
+@pytest.mark.slow(keep=2)
 def test_a_start_off_the_manifold_trains_as_its_polar_factor(tx, shape):
     raw, gradient = oracle.normal(shape), oracle.normal(shape, seed=1)
     train = jax.jit(lambda x: run(tx, x, lambda _, i: gradient * (i == 0), 50)[0])
@@ -153,6 +156,7 @@ def test_a_start_off_the_manifold_trains_as_its_polar_factor(tx, shape):
 
 @pytest.mark.parametrize("shape", [(12, 3), (10, 10)], ids=str)
 @pytest.mark.parametrize("factory", [stiefax.cayley_sgd, stiefax.cayley_adam])
+@pytest.mark.slow(keep=2)
 def test_the_edges_of_the_range(factory, shape):
     tx, point = optax.inject_hyperparams(factory)(1.0), oracle.point(shape)
     step, fresh = jax.jit(stepper(tx)), tx.init(point)
@@ -179,6 +183,7 @@ def test_the_edges_of_the_range(factory, shape):
         assert oracle.error(moved) <= 5e-6
 
 
+@pytest.mark.slow
 def test_a_second_derivative_through_a_scan():
     ones = np.ones((3, 2), "float32")
 
