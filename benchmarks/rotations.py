@@ -96,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         report.print_table([title, *source], rows)
 
     if arguments.converter:
-        chosen = {
+        chosen: dict[str, Path] = {
             key: folders[key]
             for key in ("source", "default", "untied")
             if key in folders

@@ -1,11 +1,16 @@
 """How does `minimize` compare with pymanopt's conjugate gradient and trust regions?
 
 All three get the same jitted loss, start and tolerance, in float64. pymanopt's loops
-run in Python; ours is compiled, so its first call is timed too.
+run in Python; ours is compiled, so its first call, which compiles, is timed too. It
+also measures the cost of the default test of convergence, of many leaves, and what a
+preconditioner saves.
 """
 
+import json
 import math
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pymanopt
+import scipy.linalg
 from jax import Array
 from matplotlib.figure import Figure
 from threadpoolctl import threadpool_limits
@@ -87,7 +93,13 @@ def ours(
     jax.block_until_ready(
         stiefax.minimize(*problem, tolerance=tolerance, max_steps=MOST_STEPS)
     )
-    first_call = time.perf_counter() - before
+    first_call, before = time.perf_counter() - before, time.perf_counter()
+    jax.block_until_ready(
+        stiefax.minimize(*problem, tolerance=tolerance, max_steps=MOST_STEPS)
+    )
+    second_call, before = time.perf_counter() - before, time.perf_counter()
+    default = jax.block_until_ready(stiefax.minimize(*problem, max_steps=MOST_STEPS))
+    default_first_call = time.perf_counter() - before
     solve = jax.jit(
         lambda start, steps: stiefax.minimize(
             problem.loss, start, tolerance=tolerance, max_steps=steps
@@ -101,6 +113,12 @@ def ours(
         curve.append((time.perf_counter() - before, norm))
     return lambda: jax.block_until_ready(solve(problem.start, MOST_STEPS)), {
         "first_call": first_call,
+        "second_call": second_call,
+        "default_tolerance": {
+            "first_call": default_first_call,
+            "calls": int(default.evaluations),
+            "converged": bool(default.converged),
+        },
         "calls": int(found.evaluations),
         "value": float(found.value),
         "gradient_norm": float(found.gradient_norm),
@@ -172,9 +190,52 @@ def compare(problem: Problem, tolerance: float, seconds: float) -> dict[str, Any
     row = {name: each[1] | {"seconds": times[name]} for name, each in solvers.items()}
     return row | {
         "speedup": min(times[name] for name in PEERS) / times["stiefax"],
+        "speedup_with_compilation": min(times[name] for name in PEERS)
+        / row["stiefax"]["first_call"],
         "evaluations_per_call": row["stiefax"]["calls"]
         / row["conjugate gradient"]["calls"],
     }
+
+
+def laplacian(size: int) -> dict[str, Any]:
+    """Evaluations for the four lowest modes, with and without the inverse matrix."""
+    matrix = scipy.linalg.toeplitz([2.0, -1.0] + [0.0] * (size - 2))
+    inverse, optimum = np.linalg.inv(matrix), np.linalg.eigvalsh(matrix)[:4].sum()
+    start = np.random.default_rng(0).standard_normal((size, 4))
+
+    def solve(preconditioner: Any) -> dict[str, Any]:
+        found = stiefax.minimize(
+            lambda x: jnp.sum(x * (matrix @ x)),
+            start,
+            max_steps=MOST_STEPS,
+            preconditioner=preconditioner,
+        )
+        return {
+            "evaluations": int(found.evaluations),
+            "converged": bool(found.converged),
+            "relative_gap": float(found.value / optimum - 1),
+        }
+
+    return {"plain": solve(None), "preconditioned": solve(lambda _, g: inverse @ g)}
+
+
+# It runs in a process of its own, whose peak of memory Linux reports.
+_MANY_LEAVES = """
+import json, pathlib, re, sys, time, numpy as np, stiefax
+start, targets = np.random.default_rng(0).standard_normal((2, int(sys.argv[1]), 8, 3))
+loss = lambda leaves: sum(((x - y) ** 2).sum() for x, y in zip(leaves, targets))
+before = time.perf_counter()
+assert stiefax.minimize(loss, list(start)).converged
+seconds = time.perf_counter() - before
+peak = re.findall(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[0]
+print(json.dumps({"seconds": seconds, "gigabytes": int(peak) * 1024 / 1e9}))
+"""
+
+
+def many_leaves(count: int) -> dict[str, Any]:
+    """The first call's time and the process's memory, for this many small leaves."""
+    command = [sys.executable, "-c", _MANY_LEAVES, str(count)]
+    return json.loads(subprocess.check_output(command))
 
 
 def draw(rows: dict[str, Any]) -> Figure:
@@ -201,7 +262,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             rows[title] = compare(
                 problem, arguments.tolerance, 0 if arguments.quick else 1
             )
-    keys = "calls", "seconds", "first_call", "value", "gradient_norm"
+        extras = {} if arguments.quick else {"laplacian": laplacian(1000)}
+    extras |= {} if arguments.quick else {"80 leaves": many_leaves(80)}
+    print(extras)
+    keys = "calls", "seconds", "first_call", "second_call", "value", "gradient_norm"
     report.print_table(
         ["problem", "solver", *keys],
         (
@@ -212,10 +276,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     means = {
         key: statistics.geometric_mean(row[key] for row in rows.values())
-        for key in ("speedup", "evaluations_per_call")
+        for key in ("speedup", "speedup_with_compilation", "evaluations_per_call")
     }
     report.print_table(list(means), [list(means.values())])
-    results = {"means": means, "rows": rows}
+    results = {"means": means, "rows": rows, **extras}
     report.record(
         "solver", arguments, results, figure=draw(rows), packages=["pymanopt"]
     )

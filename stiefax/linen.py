@@ -58,7 +58,7 @@ class OrthogonalDense(nn.Module):
 
 
 class OrthogonalConv(nn.Module):
-    """A convolution whose whole operator is orthogonal, if trained with `lipschitz.MASK`.
+    """A convolution whose operator starts orthogonal. `lipschitz.MASK` keeps it so.
 
     With circular padding all of the operator's singular values are 1, and with zeros
     they are at most 1. It computes in at least float32, at full precision.

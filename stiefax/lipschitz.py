@@ -36,8 +36,8 @@ def max_min(x: Array) -> Array:
     """
     if x.ndim == 0 or x.shape[-1] % 2:
         raise ValueError(
-            f"max_min got an array of shape {x.shape}, but it sorts pairs along the last "
-            "axis. Give the layer before it an even number of features."
+            f"max_min got an array of shape {x.shape}, but it sorts pairs along the "
+            "last axis. Give the layer before it an even number of features."
         )
     first, second = jnp.unstack(x.reshape(*x.shape[:-1], x.shape[-1] // 2, 2), axis=-1)
     # `jnp.maximum` would split the gradient at a tie, which shortens it.
@@ -67,9 +67,8 @@ def margin_loss(
 
     Examples:
       >>> import jax.numpy as jnp, stiefax
-      >>> loss = stiefax.lipschitz.margin_loss(jnp.array([1.0, 0.0]), 0, temperature=1.0)
-      >>> print(f"{loss:.3f}")
-      0.693
+      >>> loss = stiefax.lipschitz.margin_loss(jnp.array([1.0, 0.0]), 0,
+      temperature=1.0) >>> print(f"{loss:.3f}") 0.693
     """
     checks.number(
         "temperature", temperature, lambda value: value > 0, "a number above 0"
@@ -85,7 +84,7 @@ def margin_loss(
 def certified_radius(
     logits: Array, labels: ArrayLike, head: ArrayLike | None = None
 ) -> Array:
-    """For each example, a distance within which no input has another class than its label.
+    """For each example, a distance within which every input gets its label.
 
     It is 0 for a misclassified example. The network must be 1-Lipschitz: divide the
     result by `bound(params)` to account for the parameters as they are.

@@ -38,7 +38,7 @@ def _by_bitsandbytes(weight: Any) -> Any:
     return bitsandbytes.functional.dequantize_4bit(*packed)
 
 
-ROUNDINGS = {
+ROUNDINGS: dict[str, Any] = {
     **{name: functools.partial(_by_gguf, name) for name in ("Q4_0", "Q4_1", "Q8_0")},
     "NF4": _by_bitsandbytes,
 }

@@ -72,8 +72,8 @@ def _operator(name: str, kernel: Array) -> Callable[[Array], Array]:
 
 
 def operator_norm(kernel: Array, side: int) -> float:
-    """Exact: a circular convolution of blocks of pixels is a matrix at each frequency."""
-    matrices = np.asarray(kernel, np.float64)
+    """A circular convolution of blocks of pixels is one matrix for each frequency."""
+    matrices: Any = np.asarray(kernel, np.float64)
     if matrices.ndim == 4:
         taps, features = KERNEL // STRIDE, kernel.shape[-1]
         blocks = matrices.reshape(taps, STRIDE, taps, STRIDE, -1, features).swapaxes(

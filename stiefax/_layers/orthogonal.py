@@ -141,10 +141,12 @@ def norm_bound(name: str, matrices: Any) -> float:
 
 def _for_each_axis(name: str, value: Any, rank: int) -> tuple[int, ...]:
     values = tuple(value) if isinstance(value, Sequence) else (value,) * rank
-    if not values or not all(isinstance(x, numbers.Integral) and x > 0 for x in values):
+    if not values or not all(
+        isinstance(x, numbers.Integral) and int(x) > 0 for x in values
+    ):
         raise ValueError(
-            f"{name}={value!r} is not allowed. Give a whole number of at least 1, or one "
-            "for each spatial axis."
+            f"{name}={value!r} is not allowed. Give a whole number of at least 1, or "
+            "one for each spatial axis."
         )
     return tuple(map(int, values))
 

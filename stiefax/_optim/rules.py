@@ -50,7 +50,7 @@ class Rule(Protocol):
         """The rule's state, with a `Role` in each field."""
 
     def __call__(
-        self, point: Array, gradient: Array, state: Any, count: Any
+        self, point: Array, gradient: Array, state: Any, count: Any, /
     ) -> Proposal:
         """`count` is the update's number from 1, if the state has a `STEP_COUNT`."""
 

@@ -13,10 +13,8 @@ from stiefax._optim.rules import Rule
 from stiefax._step import retractions
 from stiefax._step.retraction import Retraction
 
-Transformation = optax.GradientTransformationExtraArgs
 
-
-def block(rule: Rule) -> Transformation:
+def block(rule: Rule) -> optax.GradientTransformationExtraArgs:
     """The block of a chain that turns gradients into the rule's directions."""
 
     def init(params: PyTree) -> Any:
@@ -28,10 +26,10 @@ def block(rule: Rule) -> Transformation:
         directions, state, _ = stages.directions(rule, updates, state, params)
         return leafwise.as_updates(directions, updates, params), state
 
-    return Transformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
-def last_block(retraction: Retraction) -> Transformation:
+def last_block(retraction: Retraction) -> optax.GradientTransformationExtraArgs:
     """The block that ends a chain, and retracts whatever steps it is given."""
     checks.choice("retraction", retraction.kind, *retractions.DISPLACEMENTS)
     checks.retraction(*retraction[:4])
@@ -49,7 +47,7 @@ def last_block(retraction: Retraction) -> Transformation:
         updates, _, state = stages.updates(rule, updates, (), params, retraction, state)
         return updates, state
 
-    return Transformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def fused(
@@ -57,7 +55,7 @@ def fused(
     learning_rate: optax.ScalarOrSchedule,
     retraction: Retraction,
     stateless_blocks: int = 0,
-) -> Transformation:
+) -> optax.GradientTransformationExtraArgs:
     """The chain of the rule's block, a learning rate and a retraction, in one pass.
 
     It has that chain's state and results. It is faster, since the chain's last block
@@ -84,4 +82,4 @@ def fused(
         )
         return updates, (*empty, own, schedule, last)
 
-    return Transformation(optax.chain(*blocks).init, update)
+    return optax.GradientTransformationExtraArgs(optax.chain(*blocks).init, update)

@@ -62,7 +62,7 @@ class Verdict(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """For each entry, a move that changes the loss by about `energy` at second order."""
+    """For each entry, a move whose curvature changes the loss by about `energy`."""
 
     moves: Vector
     energy: Array
@@ -175,9 +175,10 @@ def test(problem: Problem, here: Position, tangent: Vector) -> Verdict:
         problem, point, vectors.divided(tangent, scales.energy), scales
     )
 
-    # The model is trusted within a radius: a leaf's size or, for a free leaf that may be
-    # far smaller than it should be, its move. The Hessian is shifted by ν/radius², so a
-    # direction without curvature, such as a symmetry, gains only what its slope gives.
+    # The model is trusted within a radius: a leaf's size or, for a free leaf that may
+    # be far smaller than it should be, its move. The Hessian is shifted by ν/radius²,
+    # so a direction without curvature, such as a symmetry, gains only what its slope
+    # gives.
     radii = [
         size if constrained else jnp.maximum(size, move)
         for size, move, constrained in zip(

@@ -16,8 +16,8 @@ from stiefax._solver import convergence, vectors
 from stiefax._solver.problem import Position, Problem, epsilon
 from stiefax._solver.vectors import Vector
 
-# Along a symmetry of the loss, H has eigenvalues of either sign that are as large as the
-# gradient, or as a rounding error. Adding this multiple of that makes H definite.
+# Along a symmetry of the loss, H has eigenvalues of either sign that are as large as
+# the gradient, or as a rounding error. Adding this multiple of that makes H definite.
 _SHIFT_FACTOR = 4
 # The solve is repeated on its residual, which squares the bias that the shift gives.
 _REFINEMENTS = 2
@@ -90,7 +90,8 @@ def _solve_hessian(
 
     right = vectors.times(moves, vectors.divided(right, energy))
 
-    # JAX transposes complex vectors without conjugating, which would break the symmetry.
+    # JAX transposes complex vectors without conjugating, which would break the
+    # symmetry.
     def transposed_solve(multiply: Any, right: Vector) -> Any:
         conj: Any = optax.tree.conj
         return conj(solve(lambda vector: conj(multiply(conj(vector))), conj(right)))
@@ -106,7 +107,7 @@ def _regularized_solve(
     right: Vector,
     converged: Array,
 ) -> Vector:
-    """Conjugate gradients on the shifted matrix. NaN if the answer cannot be trusted."""
+    """Conjugate gradients on the shifted matrix. It gives NaN if it fails."""
     length = vectors.norm(right)
     unit = vectors.divided(right, jnp.where(length == 0, 1, length))
 

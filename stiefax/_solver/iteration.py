@@ -23,14 +23,15 @@ _NOISE_FACTOR = 16
 # A gradient looks finished at ε to this power, relative to its leaf's scale. That is 24
 # machine epsilons in float32, and 1,400 in float64, which has digits to spare.
 _GRADIENT_POWER = 0.8
-# The Hessian is symmetric, so s₁ᵀy₂ = s₂ᵀy₁ for short steps. When the two differ by this
-# share, rounding errors are a tenth of the gradient's changes.
+# The Hessian is symmetric, so s₁ᵀy₂ = s₂ᵀy₁ for short steps. When the two differ by
+# this share, rounding errors are a tenth of the gradient's changes.
 _ASYMMETRY = 0.1
 # After a failed search, the next first trial is this much shorter. A search that only
 # bisects covers a factor of 1e6, so the two overlap by half.
 _RETREAT = 1e-3
 # After this many iterations in a row without progress, a point that passes the test is
-# accepted even though its Newton step is long. After twice as many, the solver gives up.
+# accepted even though its Newton step is long. After twice as many, the solver gives
+# up.
 _PATIENCE = 2
 # The value of `Memory.failures` at a point that has converged.
 CONVERGED = -1
@@ -41,7 +42,8 @@ class Memory(NamedTuple):
 
     Attributes:
       pairs: the curvature pairs, in Optax's L-BFGS state.
-      unit: the gradients in `pairs` are divided by this, to keep their products in range.
+      unit: the gradients in `pairs` are divided by this, to keep their products in
+        range.
       reach: the length of the first step after the pairs have been reset.
       failures: iterations in a row without progress, or `CONVERGED`.
       evaluations: of the loss and its derivatives, so far.

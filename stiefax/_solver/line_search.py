@@ -103,7 +103,7 @@ def search(
 
 
 def _next_distance(near: _Sample, far: _Sample, noise: Array) -> Array:
-    """The minimum of a parabola within the bracket, or a longer step if there is none."""
+    """The minimum of a parabola within the bracket, or else a longer step."""
     width, rise = far.distance - near.distance, far.rise - near.rise
     from_values = near.slope * width / (2 * (near.slope * width - rise))
     from_slopes = near.slope / (near.slope - far.slope)

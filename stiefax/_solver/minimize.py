@@ -50,7 +50,8 @@ def minimize(
       mask: as in `constrain`. `None` reads every leaf as `"stack"`, and `False` leaves
         every leaf free.
       args: further arguments of the loss.
-      has_aux: whether the loss returns a pair, whose second part becomes `Solution.aux`.
+      has_aux: whether the loss returns a pair, whose second part becomes
+        `Solution.aux`.
       tolerance: `None` solves until the loss cannot fall by more than its rounding
         error. A number is a bound on the norm of the tangent gradient instead.
       max_steps: after this many line searches, the solver gives up.
@@ -100,7 +101,7 @@ def _resumed(resume: Any, unknowns: Unknowns, memory_size: int) -> Memory | None
     if (shape := memory.pairs.weights_memory.shape) != (memory_size,):
         raise ValueError(
             f"resume holds curvature pairs of shape {shape}, but memory_size="
-            f"{memory_size}. Pass one solution, and the memory_size that it was made with."
+            f"{memory_size}. Pass one solution, with its own memory_size."
         )
     return memory
 

@@ -29,7 +29,7 @@ class Status(enum.IntEnum):
 
 
 class History(NamedTuple):
-    """The loss and the tangent gradient's norm after each step, and NaN after the last."""
+    """The loss and the gradient norm after each step, and NaN after the last."""
 
     value: Array
     gradient_norm: Array

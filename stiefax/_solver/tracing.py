@@ -54,7 +54,7 @@ def trace(function: Callable[..., Any], args: PyTree, *examples: Any) -> Traced:
     def with_args(data: list[Any], *arguments: Any) -> Any:
         pairs = zip(data, leaves, strict=True)
         merged = [static if value is None else value for value, static in pairs]
-        return function(structure.unflatten(merged), *arguments)
+        return function(jax.tree.unflatten(structure, merged), *arguments)
 
     traced, shapes = jax.make_jaxpr(with_args, return_shape=True)(data, *examples)
     jaxpr, results = traced.jaxpr, jax.tree.structure(shapes)
@@ -62,7 +62,7 @@ def trace(function: Callable[..., Any], args: PyTree, *examples: Any) -> Traced:
     def run(arrays: PyTree, *arguments: Any) -> Any:
         constants, data = arrays
         flat = jax.tree.leaves((data, arguments))
-        return results.unflatten(jax.core.eval_jaxpr(jaxpr, constants, *flat))
+        return jax.tree.unflatten(results, jax.core.eval_jaxpr(jaxpr, constants, *flat))
 
     return Traced(_Program(object(), run), (list(traced.consts), data))
 

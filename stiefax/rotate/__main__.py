@@ -51,7 +51,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="N",
         type=_whole(0),
         default=800,
-        help="training steps; 0 writes the start, with closed-form scales (default: 800)",
+        help="training steps; 0 writes closed-form scales (default: 800)",
     )
     for flag, name, kind, meaning in (
         ("--weight-bits", "B", _whole(2, 16), "for the int formats (default: 4)"),

@@ -107,7 +107,7 @@ def _places(source: str) -> dict[str, tuple[Path, str]]:
                 f"'{source}').save_pretrained('converted') for each in "
                 '(t.AutoModelForCausalLM, t.AutoTokenizer)]"'
             )
-    places = {}
+    places: dict[str, tuple[Path, str]] = {}
     for name in names:
         with (
             _files.reading(source, name) as path,

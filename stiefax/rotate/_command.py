@@ -25,8 +25,8 @@ from stiefax.rotate._formats import FORMATS, Format
 from stiefax.rotate._scoring import Judge, Score
 from stiefax.rotate._training import Recipe
 
-# Tokens in a window, windows on which the statistics are measured, and windows held out.
-# Time grows in proportion to each.
+# Tokens in a window, windows on which the statistics are measured, and windows held
+# out. Time grows in proportion to each.
 LENGTH, MEASURED, HELD_OUT = 256, 16, 8
 
 
@@ -148,6 +148,6 @@ def _print(scores: dict[str, Score], rounding: Format, tokens: int) -> None:
         print(f"  {name:<12}{score.perplexity:>12,.2f}{score.divergence:>16.5f}")
     if not scores["output"].divergence <= scores["source"].divergence:
         print(
-            "\nWARNING: rounded this way, the output is WORSE than the source. Quantise "
-            "the source instead, or try more --steps or another --text."
+            "\nWARNING: rounded this way, the output is WORSE than the source. "
+            "Quantise the source instead, or try more --steps or another --text."
         )

@@ -1,8 +1,9 @@
 """Rotations and scales, and how they fold into a checkpoint's weights.
 
 The rotations are SpinQuant's (Liu and others, arXiv 2405.16406), and the scales follow
-them as in OSTQuant (arXiv 2501.13987). The input x of a projection becomes xR/s, and its
-weight W becomes WR·s. That changes what is rounded, and at full precision nothing else.
+them as in OSTQuant (arXiv 2501.13987). The input x of a projection becomes xR/s, and
+its weight W becomes WR·s. That changes what is rounded, and at full precision nothing
+else.
 """
 
 import enum
@@ -157,7 +158,7 @@ def fold_layer(
 
 
 def _rounded(values: Array, dtype: Any) -> Array:
-    """The nearest normal numbers of a dtype. XLA may drop a pair of casts, but not this."""
+    """Rounds to normal numbers of a dtype. XLA may drop a pair of casts instead."""
     limits = jnp.finfo(dtype)
     values = jnp.clip(values, float(limits.tiny), float(limits.max))
     return jax.lax.reduce_precision(values, limits.nexp, limits.nmant)

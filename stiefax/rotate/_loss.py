@@ -1,8 +1,9 @@
-"""The quantisation loss: a smooth estimate of how much rounding changes the predictions.
+"""The quantisation loss: a smooth estimate of what rounding does to predictions.
 
-Rounding adds noise of variance Δ²/12 to a weight whose grid has the spacing Δ. To second
-order, the KL divergence from the unrounded model is then ½Σ gᵢ·aⱼ·Δ²/12 over the weights,
-where aⱼ and gᵢ are the diagonals of the input's and the output gradient's moments.
+Rounding adds noise of variance Δ²/12 to a weight whose grid has the spacing Δ. To
+second order, the KL divergence from the unrounded model is then ½Σ gᵢ·aⱼ·Δ²/12 over the
+weights, where aⱼ and gᵢ are the diagonals of the input's and the output gradient's
+moments.
 """
 
 import functools

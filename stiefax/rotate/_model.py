@@ -37,7 +37,7 @@ def linear(weights: Any, name: str, inputs: Array) -> Array:
 
 def _with_positions(heads: Array, geometry: Geometry) -> Array:
     positions = jnp.arange(len(heads), dtype=heads.dtype)
-    angles = jnp.outer(positions, geometry.angles)[:, None]
+    angles = jnp.outer(positions, jnp.asarray(geometry.angles))[:, None]
     cosine, sine = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(heads, 2, axis=-1)
     rotated = [first * cosine - second * sine, second * cosine + first * sine]
@@ -98,7 +98,7 @@ def streams(
     change_matrix: Callable[[np.ndarray], np.ndarray] = lambda matrix: matrix,
     activation_bits: int | None = None,
 ) -> Iterator[Array]:
-    """The residual streams `(sequences, tokens, width)` before each layer, and after all.
+    """The residual streams `(sequences, tokens, width)` at each depth, from 0.
 
     Args:
       model: the checkpoint.

@@ -100,7 +100,7 @@ class Draft:
         return True
 
     def publish(self) -> Path:
-        """Returns the new folder, which has another name if the first has been taken."""
+        """Returns the new folder, which has another name if its own was taken."""
         out = self._out
         out.parent.mkdir(parents=True, exist_ok=True)
         if os.path.lexists(out):
@@ -132,7 +132,7 @@ def _write_shards(folder: Path, tensors: _Tensors) -> bool:
         total += tensor.nbytes
     flush()
 
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         (folder / str(number)).rename(folder / (file if len(shards) > 1 else SINGLE))

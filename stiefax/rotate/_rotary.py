@@ -29,7 +29,7 @@ def _llama3(angles: np.ndarray, settings: Settings) -> Scaled:
 
 
 def _yarn(angles: np.ndarray, settings: Settings) -> Scaled:
-    """Does likewise, linearly in the pair's index (Peng and others, arXiv 2309.00071)."""
+    """Likewise, but linearly in the index (Peng and others, arXiv 2309.00071)."""
     context, pairs = settings["original_max_position_embeddings"], len(angles)
     factor = settings["factor"] or settings["max_position_embeddings"] / context
 

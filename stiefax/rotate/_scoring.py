@@ -31,7 +31,7 @@ class Score(NamedTuple):
 
 @jax.jit
 def _compare(logits: Array, expected: Array, targets: Array) -> Array:
-    """The cross-entropy, the KL divergence and the mean square of the logits' errors."""
+    """The cross-entropy, the KL divergence and the logits' mean squared error."""
     found, wanted = jax.nn.log_softmax(logits), jax.nn.log_softmax(expected)
     entropy = -jnp.take_along_axis(found, targets[:, None], -1).mean()
     divergence = jnp.sum(jnp.exp(wanted) * (wanted - found), -1).mean()
@@ -61,7 +61,7 @@ class Judge:
         return self._score(model, _last_streams(model, self._windows, *changes))
 
     def is_faithful(self, model: Checkpoint) -> bool:
-        """Whether a model computes the source's logits, to within its dtype's rounding."""
+        """Whether a model computes the source's logits, to its dtype's rounding."""
         return self._logit_error(model) <= self._allowed
 
     def _round_afresh(self, matrix: np.ndarray) -> np.ndarray:

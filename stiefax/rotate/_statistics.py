@@ -1,9 +1,9 @@
 """Measures how sensitive the model's predictions are to each weight.
 
-The Fisher information of a weight Wᵢⱼ is the mean of δᵢ²xⱼ² over tokens, for the input x
-and the gradient δ at the output. As in K-FAC (Martens and Grosse, arXiv 1503.05671), it
-is taken to be a product of two second moments. Those can be rotated and scaled without
-running the model again.
+The Fisher information of a weight Wᵢⱼ is the mean of δᵢ²xⱼ² over tokens, for the input
+x and the gradient δ at the output. As in K-FAC (Martens and Grosse, arXiv 1503.05671),
+it is taken to be a product of two second moments. Those can be rotated and scaled
+without running the model again.
 """
 
 import functools
@@ -21,7 +21,8 @@ from stiefax.rotate._checkpoint import Checkpoint, Layer
 from stiefax.rotate._config import Geometry
 from stiefax.rotate._folding import PROJECTIONS, Site
 
-# Projections whose inputs are the same and whose outputs are not rotated share a moment.
+# Projections whose inputs are the same and whose outputs are not rotated share a
+# moment.
 GROUPS = (
     ("q_proj", "k_proj"),
     ("v_proj",),
@@ -109,7 +110,7 @@ def _backward(
     weights |= {site.norm: jnp.ones(width) for site in Site if site.norm}
 
     def forward(stream: Array, offsets: dict[str, Array]) -> tuple[Array, Any]:
-        """The gradient with respect to a zero offset is that at a projection's output."""
+        """The gradient of a zero offset is that of its projection's output."""
         seen = {}
 
         def project(name: str, inputs: Array) -> Array:

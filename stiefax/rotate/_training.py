@@ -20,8 +20,8 @@ from stiefax.rotate._statistics import Moments
 
 # The first steps' sizes: the spectral norm of a rotation's step, and the change of a
 # scale's logarithm. Neither depends on the width of the model or the scale of the loss.
-# Over a layer's few dozen steps, they let a rotation turn by about a radian, and a scale
-# change by a factor of two. The shared rotation takes a step with every layer.
+# Over a layer's few dozen steps, they let a rotation turn by about a radian, and a
+# scale change by a factor of two. The shared rotation takes a step with every layer.
 _RATES = {"residual": 0.03, "values": 0.1, "scales": 0.05}
 # Keeps the logarithm of a loss of zero finite.
 _TINY = 1e-30
@@ -129,7 +129,7 @@ def _step(
     decay: float,
     recipe: Recipe,
 ) -> tuple[dict[str, _Learner], Array]:
-    """One step of a layer's own parameters ("values") and of the shared ("residual")."""
+    """One step of a layer's parameters, "values", and the shared "residual" ones."""
 
     def log_loss(params: dict[str, Any]) -> tuple[Array, Array]:
         rotations: Rotations = {

@@ -1,4 +1,4 @@
-"""The certificate is sound: dense operators, attacks, and parameters that went wrong."""
+"""The certificate is sound: dense operators, attacks, and spoiled parameters."""
 
 import flax.linen as nn
 import jax

@@ -47,7 +47,7 @@ def test_it_learns_and_reports_what_it_wrote(rotate, source, text, capsys):
     for name in ("tokenizer_config.json", "tokenization_own.py"):
         Path(source, name).write_text("{}")
     before = contents(source)
-    out = rotate("--steps", 100, "--weight-bits", 3)
+    out = rotate("--steps", 100, "--weight-bits", 5)
     printed = capsys.readouterr()
     assert "learned rotations and scales" in printed.out
     assert re.search(r"100/100 \[.*<.*loss", printed.err)
@@ -58,7 +58,7 @@ def test_it_learns_and_reports_what_it_wrote(rotate, source, text, capsys):
     assert_close(logits(stored(out), TOKENS), logits(tensors(), TOKENS), 1e-4)
 
     held_out = _text.split(text, _text.tokenizer(source), 16)[1]
-    rounding = FORMATS["int"]._replace(bits=3, group_size=5)
+    rounding = FORMATS["int"]._replace(bits=5, group_size=5)
     found, exact = table(printed.out), llama_oracle.log_chances(tensors(), held_out)
     assert found["output"][1] < 0.7 * found["source"][1]
     for name, weights in {

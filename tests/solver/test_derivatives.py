@@ -1,4 +1,4 @@
-"""Derivatives of a solution, against those of `eigh` and `svd` and finite differences."""
+"""Derivatives of a solution, against `eigh`, `svd` and finite differences."""
 
 import jax
 import jax.numpy as jnp
