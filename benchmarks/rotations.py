@@ -71,11 +71,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     runs, name = Runs.of("rotations", quick), Path(model).name
     work = FOLDER / ("rotations_quick" if quick else "rotations") / name
     folders = {"source": scoring.folder_of(model)}
-    results: dict[str, Any] = {"seconds": {}, "divergence": {}, "over_source": {}}
+    results: dict[str, Any] = {"divergence": {}, "over_source": {}}
     for variant in arguments.variants:
         folders[variant] = work / variant.replace(" ", "_")
         run = functools.partial(rotate, model, variant, folders[variant], quick)
-        results["seconds"][variant] = runs.once((model, variant), run)
+        seconds = runs.once((model, variant), run)
+        if variant == "default":
+            results["seconds"] = seconds
 
     scorer = scoring.Scorer(folders["source"], arguments.windows)
     for variant, folder in folders.items():

@@ -67,8 +67,9 @@ def margin_loss(
 
     Examples:
       >>> import jax.numpy as jnp, stiefax
-      >>> loss = stiefax.lipschitz.margin_loss(jnp.array([1.0, 0.0]), 0,
-      temperature=1.0) >>> print(f"{loss:.3f}") 0.693
+      >>> logits = jnp.array([1.0, 0.0])
+      >>> print(f"{stiefax.lipschitz.margin_loss(logits, 0, temperature=1.0):.3f}")
+      0.693
     """
     checks.number(
         "temperature", temperature, lambda value: value > 0, "a number above 0"

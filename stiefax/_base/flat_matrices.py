@@ -1,6 +1,7 @@
-"""Orthogonal matrices whose entries are all small, given entry by entry.
+"""Hadamard matrices and their stand-ins: orthogonal, with entries of like magnitude.
 
-Each function takes the indices of rows and columns, so a tall cut costs its own size.
+Each function computes the entries at given rows and columns. So the first few columns
+of a large matrix need no more memory than they take themselves.
 """
 
 import functools
@@ -29,9 +30,9 @@ def dense(size: int, row: Array, column: Array) -> Array:
     orders = _paley_orders(size)
     if orders is None:
         angles = 2 * np.pi * np.arange(size) / size
-        # The product of two indices is less than the number of entries.
-        turns = row.astype(jnp.uint32) * column.astype(jnp.uint32) % size
-        return jnp.asarray((np.cos(angles) + np.sin(angles)) / size**0.5)[turns]
+        # The product of two indices is below the number of entries, so it fits 32 bits.
+        index = row.astype(jnp.uint32) * column.astype(jnp.uint32) % size
+        return jnp.asarray((np.cos(angles) + np.sin(angles)) / size**0.5)[index]
     matrix = jnp.asarray(size**-0.5)
     for order in orders:
         matrix *= _paley(order, row % order, column % order)
@@ -57,7 +58,7 @@ def _paley_orders(size: int) -> tuple[int, ...] | None:
 
 
 def _field_size(order: int) -> int | None:
-    """The q of the first construction, of order q + 1, or the second, of 2(q + 1)."""
+    """The size q of Paley's finite field, for a matrix of order q + 1 or 2(q + 1)."""
     sizes = [order - 1] + [order // 2 - 1] * (order % 8 == 4)
     return next((size for size in sizes if _prime_power(size)), None)
 
@@ -73,14 +74,15 @@ def _paley(order: int, row: Array, column: Array) -> Array:
     assert size is not None
     if size == order - 1:
         return jnp.where(row == column, 1.0, _conference(size, row, column))
-    # Each entry becomes a 2×2 block: a multiple of Sylvester's, or a turned one for 0.
+    # Paley's second construction replaces each ±1 of the conference matrix with ± the
+    # 2×2 Hadamard matrix, and each 0 with that matrix in reverse order.
     outer = _conference(size, row // 2, column // 2)
-    turned = _sylvester(1 - row % 2, 1 - column % 2)
-    return jnp.where(outer == 0, turned, outer * _sylvester(row % 2, column % 2))
+    flipped = _sylvester(1 - row % 2, 1 - column % 2)
+    return jnp.where(outer == 0, flipped, outer * _sylvester(row % 2, column % 2))
 
 
 def _conference(size: int, row: Array, column: Array) -> Array:
-    """Whether row − column is a square in the field of this size, with a border."""
+    """Paley's conference matrix: the quadratic character of row − column, bordered."""
     prime, degree = _prime_power(size) or (size, 1)
     places = [prime**place for place in range(degree)]
     difference = sum((row // at - column // at) % prime * at for at in places)
@@ -91,10 +93,11 @@ def _conference(size: int, row: Array, column: Array) -> Array:
 
 
 def _quadratic_character(prime: int, degree: int) -> np.ndarray:
-    """1 for the field's squares and −1 for the rest. Digits stand for a polynomial.
+    """1 for each square of the finite field, and −1 for each other nonzero element.
 
-    It tries rules for x^degree until the powers of x reach every element but 0. The
-    even powers are then the squares.
+    An element is a polynomial in x, whose coefficients are the digits of its index.
+    This tries each way to reduce x^degree, until the powers of x reach every nonzero
+    element. The even powers are then the squares.
     """
     size = prime**degree
     for rule in itertools.product(range(1, prime), *[range(prime)] * (degree - 1)):

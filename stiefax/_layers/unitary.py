@@ -21,11 +21,14 @@ def _parts(values: Array) -> Array:
 
 
 def _product_parts(values: Array, kernel: Array) -> Array:
-    """The parts of `values @ kernel`. XLA's real products are the faster on a CPU."""
+    """The real and imaginary parts of `values @ kernel`, side by side.
+
+    They come from one real product, which XLA runs faster on a CPU than a complex one.
+    """
     rows = _parts(kernel)
     if jnp.iscomplexobj(values):
-        turned = jnp.concatenate([-kernel.imag, kernel.real], axis=-1)
-        values, rows = _parts(values), jnp.concatenate([rows, turned])
+        times_i = jnp.concatenate([-kernel.imag, kernel.real], axis=-1)
+        values, rows = _parts(values), jnp.concatenate([rows, times_i])
     # Rounded products would undo, over a long sequence, what unitarity preserves.
     return jnp.matmul(values.astype(rows.dtype), rows, precision="highest")
 
@@ -34,8 +37,8 @@ def _modrelu_gain(real: Array, imaginary: Array, bias: Array) -> Array:
     """relu(|z| + bias) / |z|, which multiplies z."""
     squared = real**2 + imaginary**2
     bias = jax.lax.broadcast_to_rank(bias, squared.ndim)
-    # Zero has no phase. Smoothing |z| would give it a gain far above 1, which blank
-    # inputs compound until the gradient overflows; so the gain there is 1 or 0.
+    # At z = 0 the gain is undefined, and is set to 1 or 0. Smoothing |z| instead would
+    # give a gain far above 1, and a run of zero inputs would overflow the gradient.
     at_zero = squared < linalg.epsilon(squared) ** 2
     gain = jax.nn.relu(1 + bias * jax.lax.rsqrt(jnp.where(at_zero, 1, squared)))
     return jnp.where(at_zero, (bias >= 0).astype(gain.dtype), gain)

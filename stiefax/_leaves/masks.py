@@ -87,7 +87,7 @@ def _entries(mask: Mask, params: PyTree) -> dict[str, LayoutLike]:
 
 
 def _matches(pattern: str, nodes: dict[str, Any]) -> set[str]:
-    """What an entry selects that is not the path of a node."""
+    """The paths that a glob or a prefix selects. A pattern with none is refused."""
     found = {
         path
         for path in nodes

@@ -1,4 +1,4 @@
-"""What meshes and `shard_map` ask of the array code, in one place."""
+"""Reads and sets the shardings of arrays, on explicit meshes and in `shard_map`."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterable

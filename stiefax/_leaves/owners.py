@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -55,6 +56,7 @@ def run(function: Callable[[Any, Any], Any], shared: Any, stacked: Any) -> Any:
     point = stacked[0]
     mesh, axes = jax.typeof(point).sharding.mesh, xla.sharding_axes(point)
     leaves, *batch, _, _ = point.shape
+    chex.assert_tree_shape_prefix(stacked, (leaves, *batch))
     count = leaves * math.prod(batch)
     padding = -count % xla.device_count(point)
 

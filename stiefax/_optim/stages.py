@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import chex
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -11,7 +12,7 @@ from stiefax._base.trees import PyTree
 from stiefax._leaves import fields, half, leafwise
 from stiefax._leaves.leafwise import Leaves
 from stiefax._leaves.roles import Role
-from stiefax._optim.rules import Rule
+from stiefax._optim.rules import Proposal, Rule
 from stiefax._optim.states import RETRACTION_ROLES, CayleyRetractionState
 from stiefax._step import repair
 from stiefax._step.retraction import Retraction, Start
@@ -68,7 +69,7 @@ def _direction_of_leaf(
         start = Start(*repair.reorthonormalize(linalg.widen(leaf), tolerance))
     else:
         start = _start_of_leaf(leaf, retraction_state, retraction)
-    proposal = rule(start.point, gradient, state, count)
+    proposal = _propose(rule, start.point, gradient, state, count)
     return linalg.scale(proposal.factor, proposal.tangent.vector), proposal.state, start
 
 
@@ -127,7 +128,7 @@ def _update_of_leaf(
     rate: ArrayLike,
 ) -> tuple[Array, Any, CayleyRetractionState]:
     start = start or _start_of_leaf(leaf, retraction_state, retraction)
-    proposal = rule(start.point, gradient, state, count)
+    proposal = _propose(rule, start.point, gradient, state, count)
     rate = linalg.real_scalar(rate, leaf) * proposal.factor
     step = retraction.step(start.point, proposal.tangent, rate)
     capped = jnp.logical_or(step.capped, proposal.shortened)
@@ -140,6 +141,15 @@ def _update_of_leaf(
     # The update leads from the leaf, not from its float32 copy, so the rounding errors
     # of a half-precision leaf do not add up.
     return step.point - linalg.widen(leaf), proposal.state, retraction_state
+
+
+def _propose(
+    rule: Rule, point: Array, gradient: Array, state: Any, count: Array | None
+) -> Proposal:
+    proposal = rule(point, gradient, state, count)
+    chex.assert_equal_shape([point, gradient, proposal.tangent.vector])
+    chex.assert_trees_all_equal_shapes(proposal.state, state)
+    return proposal
 
 
 def _start_of_leaf(

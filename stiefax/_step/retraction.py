@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import chex
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -56,6 +57,10 @@ class Retraction(NamedTuple):
 
     def step(self, point: Array, tangent: Tangent, rate: ArrayLike) -> Step:
         """Retracts the step rate·π(Z), shortened to `max_step` if it is longer."""
+        *batch, _, columns = point.shape
+        chex.assert_axis_dimension_gteq(point, -2, columns)
+        chex.assert_shape(tangent.vector, point.shape)
+        chex.assert_shape(tangent.skew, (*batch, columns, columns))
         rate = linalg.real_scalar(rate, point)
         max_step = jnp.inf if self.max_step is None else self.max_step
         max_step = linalg.real_scalar(max_step, point)
