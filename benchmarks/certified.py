@@ -125,13 +125,16 @@ def contest(
 
 
 def add_costs(splits: data.Splits, results: dict[str, Any], seconds: float) -> None:
-    """A step's time, and the memory that its compiled program needs at its peak."""
+    """A step's time, and the memory that its compiled program needs at its peak.
+
+    A longer step costs our optimisers more, so the rate is the schedule's mean.
+    """
     batch = jax.device_put(splits.training.take(np.arange(BATCH)))
     carries = {kind: _start(kind, 0, batch.inputs[:1]) for kind in results}
 
     def arguments(kind: str) -> tuple[Any, ...]:
         row = results[kind]
-        return kind, row["penalty"], row["rate"], 10**6, carries[kind], batch
+        return kind, row["penalty"], row["rate"] / 2, 10**6, carries[kind], batch
 
     def advance(kind: str) -> None:
         carries[kind] = jax.block_until_ready(_step(*arguments(kind)))
