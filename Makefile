@@ -55,7 +55,7 @@ accelerator: $(VENV)/.extra-accelerator
 
 # ARGS=--inplace saves the new outputs.
 notebooks: $(VENV)/.extra-notebooks
-	$(BIN)/jupyter-execute --timeout 900 $(ARGS) notebooks/*.ipynb
+	ls notebooks/*.ipynb | xargs -n 1 -P 2 $(BIN)/jupyter-execute --timeout 900 $(ARGS)
 
 docs: $(VENV)/.extra-docs
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --doctree-dir build/doctrees docs site

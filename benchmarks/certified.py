@@ -119,7 +119,7 @@ def contest(
         "accuracy": {
             radius: [_at(each, radius) for each in seeds] for radius in (0, *RADII)
         },
-        "curve": np.mean([each["curve"] for each in seeds], axis=0),
+        "curve": np.mean([each["curve"] for each in seeds], axis=0).tolist(),
         "bound": max(each["bound"] for each in seeds),
     }
 

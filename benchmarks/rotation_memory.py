@@ -80,7 +80,7 @@ def measure(settings: dict[str, Any], steps: int) -> dict[str, float]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = report.parser(__doc__)
     parser.add_argument("--depths", nargs="+", type=int, default=[3, 15])
-    report.add_counts(parser, ("--steps-per-layer", 27, "as 800 are for 30 layers"))
+    report.add_counts(parser, ("--steps-per-layer", 3, "the default run has 27"))
     arguments = parser.parse_args(argv)
     settings = CONFIG
     if arguments.quick:

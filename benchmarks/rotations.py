@@ -50,16 +50,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         choices=scoring.ROUNDINGS,
         default=["Q4_0", "Q4_1", "NF4"],
     )
-    add(
-        "--gptq", action="store_true", help="also score the default with llm-compressor"
-    )
+    add("--gptq", action="store_true", help="also score with llm-compressor")
     add(
         "--converter",
         type=Path,
         help="llama.cpp's convert_hf_to_gguf.py, to also score with the llama-quantize "
         "and llama-perplexity on the PATH",
     )
-    report.add_counts(parser, ("--windows", 16, "of 256 tokens, to score on"))
+    report.add_counts(parser, ("--windows", 12, "of 256 tokens, to score on"))
     return parser.parse_args(argv)
 
 
@@ -76,14 +74,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         folders[variant] = work / variant.replace(" ", "_")
         run = functools.partial(rotate, model, variant, folders[variant], quick)
         seconds = runs.once((model, variant), run)
-        if variant == "default":
+        if (model, variant) == (MODEL, "default"):
             results["seconds"] = seconds
 
     scorer = scoring.Scorer(folders["source"], arguments.windows)
     for variant, folder in folders.items():
-        with_gptq = arguments.gptq and variant in ("source", "default")
+        with_gptq = arguments.gptq and variant in ("source", "default", "untied")
         row = results["divergence"][variant] = {}
-        for rounding in [*arguments.formats, *["GPTQ"] * with_gptq]:
+        for rounding in [*arguments.formats, *[*scoring.CALIBRATIONS] * with_gptq]:
             print(f"Scoring {variant}: {rounding}", flush=True)
             score = functools.partial(scorer.divergence, folder, rounding)
             row[rounding] = runs.once(

@@ -107,7 +107,7 @@ def _next_distance(near: _Sample, far: _Sample, noise: Array) -> Array:
     width, rise = far.distance - near.distance, far.rise - near.rise
     from_values = near.slope * width / (2 * (near.slope * width - rise))
     from_slopes = near.slope / (near.slope - far.slope)
-    share = jnp.where(rise > noise, from_values, from_slopes)
+    share = jnp.where(rise <= noise, from_slopes, from_values)
     # Bisect towards a far end where the loss is not finite, once a step has succeeded.
     fallback = jnp.where(near.distance > 0, 0.5, _MARGIN)
     share = jnp.where(share > 0, jnp.clip(share, _MARGIN, 1 - _MARGIN), fallback)

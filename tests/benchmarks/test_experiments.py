@@ -207,6 +207,7 @@ def test_every_form_of_the_iteration_takes_the_papers_step(form):
     )
 
 
+@pytest.mark.optimized
 def test_every_way_to_a_certificate_learns_with_a_tight_bound(folder, monkeypatch):
     results = run_quickly(certified, ["--data", folder], monkeypatch)
     for kind, row in results.items():

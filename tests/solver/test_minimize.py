@@ -127,13 +127,13 @@ def test_a_kink_is_not_taken_for_a_minimum():
 def test_it_recovers_from_a_failed_search():
     def loss(params):
         # The first steps are far too long for any search to shorten.
-        return (1e9 * params["tiny"] - 1) ** 2 + 0 * params["x"].sum()
+        return (1e21 * params["tiny"] - 1) ** 2 + 0 * params["x"].sum()
 
     found = stiefax.minimize(
-        loss, {"x": jnp.eye(2, 1), "tiny": 0.0}, "x", tolerance=1e5
+        loss, {"x": jnp.eye(2, 1), "tiny": 0.0}, "x", tolerance=1e17
     )
     assert found.converged and found.evaluations > 20
-    assert_close(1e9 * found.params["tiny"], 1.0, 1e-4)
+    assert_close(1e21 * found.params["tiny"], 1.0, 1e-4)
 
 
 @pytest.mark.slow
