@@ -127,9 +127,7 @@ def _family(source: str, stored: Settings) -> Family:
 
 def _check(source: str, family: Family, settings: Settings) -> None:
     supported = _SUPPORTED | ({} if family.window else {"sliding_window": ()})
-    # transformers loads a Mistral that lists its layers' types as another family.
-    if "max_window_layers" not in family.defaults:
-        supported["layer_types"] = ()
+    supported |= {} if family.has_layer_types else {"layer_types": ()}
     for key, values in supported.items():
         if settings.get(key) not in (None, *values):
             raise _refuse(source, f"{key}={settings[key]!r}")

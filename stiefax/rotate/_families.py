@@ -18,6 +18,8 @@ class Family(NamedTuple):
       biased: from the settings, the projections that have a bias.
       window: from the settings and a layer's number, how many tokens its attention
         sees, or `None` for all. A family without sliding windows has no such function.
+      has_layer_types: whether `window` reads the setting `layer_types`. Otherwise that
+        is refused: `transformers` loads a Mistral that has it as another family.
       normalizes_heads: whether each head of the queries and keys has an RMS norm.
     """
 
@@ -25,6 +27,7 @@ class Family(NamedTuple):
     defaults: Settings
     biased: Callable[[Settings], tuple[str, ...]]
     window: Callable[[Settings, int], int | None] | None = None
+    has_layer_types: bool = False
     normalizes_heads: bool = False
 
 
@@ -86,12 +89,14 @@ FAMILIES = {
         defaults=_QWEN_DEFAULTS,
         biased=lambda settings: ("q_proj", "k_proj", "v_proj"),
         window=_qwen_window,
+        has_layer_types=True,
     ),
     "qwen3": Family(
         "Qwen3ForCausalLM",
         defaults=_QWEN_DEFAULTS | {"head_dim": 128},
         biased=lambda settings: _if_set(settings, "attention_bias", ATTENTION),
         window=_qwen_window,
+        has_layer_types=True,
         normalizes_heads=True,
     ),
 }
