@@ -141,6 +141,7 @@ def _draw(results: dict[str, dict[str, Any]]) -> Figure:
             for name, curve in curves.items():
                 axes.loglog(curve["seconds"], np.maximum(curve[key], 1e-12), label=name)
             axes.set(title=title, xlabel="seconds in updates", ylabel=label)
+            axes.tick_params("x", which="minor", labelbottom=False)
     figure.axes[0].legend()
     return figure
 
