@@ -23,6 +23,8 @@ _FAST_SIZE = 8
 _FEW_ROWS = 16
 # Up to this many entries, an unrolled reduction is faster than XLA's own.
 _FEW_ENTRIES = 16
+# Up to this many slices, a branch around them takes longer to compile than it saves.
+_FEW_SLICES = 4
 
 
 def on_cpu(
@@ -116,6 +118,21 @@ def after_branch(earlier: Any, function: Callable[[Any], Any], arguments: Any) -
     if arrays := jax.tree.leaves(earlier):
         always |= min(arrays, key=jnp.size).ravel()[0] == 0
     return earlier, jax.lax.cond(always, function, never_taken, arguments)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def unstack(stack: Array, axis: int) -> tuple[Array, ...]:
+    """`jnp.unstack`, but a CPU does not fuse many slices into the code that reads them.
+
+    Fused kernels would differ in their offsets, so the same code would be compiled anew
+    for each slice. A branch keeps them apart in the derivatives too.
+    """
+    plain = functools.partial(jnp.unstack, axis=axis)
+
+    def in_branch(stack: Array) -> Any:
+        return after_branch(None, plain, stack)[1]
+
+    return on_cpu(stack.shape[axis] > _FEW_SLICES, in_branch, plain, stack)
 
 
 def sharded_like(value: Array, like: Array, runtime_false: Array) -> Array:

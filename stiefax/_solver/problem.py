@@ -187,7 +187,6 @@ def pose(
     traced, traced_preconditioner = tracing.trace(objective, args, point), None
     try:
         traced = tracing.identified(traced, _two_derivatives, point)
-        jax.eval_shape(_two_derivatives, traced, point)
         has_hessian = True
     # These are what JAX raises for a callback or a loop that it cannot differentiate.
     except (NotImplementedError, TypeError, ValueError):

@@ -72,16 +72,18 @@ def identified(traced: Traced, use: Callable[..., Any], *examples: Any) -> Trace
 
     `use(traced, *examples)` must do all that the solver does with the function, such
     as differentiating it, because functions of equal value can have other derivatives.
+    If JAX cannot trace that, its error is raised here.
     """
-    leaves = jax.tree.leaves((traced, examples))
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-        # The caller's own `jit` caches this call, and may bind axes that the loss uses.
-        return traced
 
     def program(arrays: PyTree, *arguments: Any) -> Any:
         return use(Traced(traced.program, arrays), *arguments)
 
-    lowered = jax.jit(program, keep_unused=True).lower(traced.arrays, *examples)
+    used = jax.jit(program, keep_unused=True).trace(traced.arrays, *examples)
+    leaves = jax.tree.leaves((traced, examples))
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        # The caller's own `jit` caches this call, and may bind axes that the loss uses.
+        return traced
+    lowered = used.lower()
     text = lowered.as_text()
     if "callback" in text:
         # The text does not say which Python function is called back.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stiefax._base import leaf_checks, trees
+from stiefax._base import leaf_checks, trees, xla
 from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise, masks, meshes, parts
 from stiefax._leaves.leafwise import Leaves
@@ -87,7 +87,7 @@ class Unknowns:
         return {
             path: leaf
             for paths, stack in zip(self.groups, vector, strict=True)
-            for path, leaf in zip(paths, jnp.unstack(stack, axis=axis), strict=True)
+            for path, leaf in zip(paths, xla.unstack(stack, axis), strict=True)
         }
 
     def to_vector(self, tree: PyTree, power: int) -> Vector:

@@ -114,3 +114,23 @@ def test_with_a_preconditioner_against_finite_differences(x64):
 
     expected = (solve(2.0001) - solve(1.9999)) / 2e-4
     assert_close(jax.jacfwd(solve)(2.0), expected, 1e-6)
+
+
+@slow
+def test_many_leaves_of_one_shape():
+    """They are solved as one stack, which a CPU takes apart in its own way."""
+    targets, change = (oracle.normal((6, 4, 2), "float32", seed) for seed in (1, 2))
+
+    def ours(targets):
+        def loss(leaves):
+            pairs = zip(leaves, targets, strict=True)
+            return sum(jnp.sum((leaf - target) ** 2) for leaf, target in pairs)
+
+        return jnp.stack(stiefax.minimize(loss, list(oracle.normal((6, 4, 2)))).params)
+
+    def theirs(targets):
+        left, _, right = jnp.linalg.svd(targets, full_matrices=False)
+        return left @ right
+
+    found, expected = (jax.jvp(each, (targets,), (change,)) for each in (ours, theirs))
+    assert_close(found, expected, 2e-3)
