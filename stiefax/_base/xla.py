@@ -23,7 +23,7 @@ _FAST_SIZE = 8
 _FEW_ROWS = 16
 # Up to this many entries, an unrolled reduction is faster than XLA's own.
 _FEW_ENTRIES = 16
-# Up to this many slices, a branch around them takes longer to compile than it saves.
+# Up to this many slices, a branch around them saves no time in compiling a solver.
 _FEW_SLICES = 4
 
 
