@@ -23,7 +23,8 @@ _FAST_SIZE = 8
 _FEW_ROWS = 16
 # Up to this many entries, an unrolled reduction is faster than XLA's own.
 _FEW_ENTRIES = 16
-# Up to this many slices, a branch around them saves no time in compiling a solver.
+# Each slice adds about a tenth of a second to a solver's compilation, so up to this
+# many there is too little to save. This threshold is a judgement, and was not tuned.
 _FEW_SLICES = 4
 
 
