@@ -8,10 +8,12 @@ import flax.serialization
 import jax
 import orbax.checkpoint
 import pytest
+from flax import nnx
 
 import stiefax
 from tests import released
 from tests.helpers import ROOT, assert_close
+from tests.released import layers
 
 SAVED = ROOT / "tests" / "released"
 
@@ -82,3 +84,24 @@ def test_a_pickled_solution_and_the_later_functions_load():
         stiefax.on_manifold,
         stiefax.tangent_momentum,
     ]
+
+
+@pytest.mark.parametrize("name", layers.LAYERS)
+@pytest.mark.slow(keep=2)
+def test_a_layer_computes_what_it_did(name):
+    stored = (SAVED / "format_1_layers" / "layers.msgpack").read_bytes()
+    saved, inputs = (
+        flax.serialization.msgpack_restore(stored)[name],
+        layers.inputs(name),
+    )
+    layer = layers.linen_layer(name)
+    made = jax.eval_shape(layer.init, jax.random.key(0), inputs)
+    chex.assert_trees_all_equal_shapes_and_dtypes(saved["linen"], made)
+    assert_close(layer.apply(saved["linen"], inputs), saved["linen_outputs"], 2e-6)
+
+    module = layers.nnx_layer(name, seed=2)
+    state = nnx.state(module)
+    chex.assert_trees_all_equal_shapes(saved["nnx"], nnx.to_pure_dict(state))
+    nnx.replace_by_pure_dict(state, saved["nnx"])
+    nnx.update(module, state)
+    assert_close(module(inputs), saved["nnx_outputs"], 2e-6)

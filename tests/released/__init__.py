@@ -1,8 +1,8 @@
 """Runs that released versions saved. Every later version must continue them.
 
 `python -m tests.released FOLDER` saves the runs that `FOLDERS` lists under that name,
-with the stiefax that is installed. `format_1` is from commit c6236a7, and
-`format_1_additions` from 627c489.
+with the stiefax that is installed. `format_1` is from commit c6236a7,
+`format_1_additions` from 627c489, and `format_1_layers` from aa4b37f.
 """
 
 import jax
@@ -15,6 +15,7 @@ from tests.helpers import stepper
 
 MASK = {"conv": "conv", "square": True, "wide": "stack"}
 SCALED = MASK | {"conv": stiefax.Layout(scale=0.5)}
+VECTORS = MASK | {"conv": "unit_columns", "square": "sphere"}
 STEPS = 3
 
 
@@ -60,8 +61,21 @@ _ADDED = {
     ),
     "lbfgs": stiefax.cayley_lbfgs(MASK, memory_size=4),
 }
-OPTIMIZERS = _FIRST | _ADDED
-FOLDERS = {"format_1": list(_FIRST), "format_1_additions": list(_ADDED)}
+_WITH_LAYERS = {
+    "polar": _constrained(optax.chain(optax.sgd(0.1), stiefax.retraction("polar"))),
+    "qr": stiefax.on_manifold(optax.sgd(0.05, 0.9), mask=MASK, retraction="qr"),
+    "half_exponential": stiefax.on_manifold(
+        optax.sgd(0.02), mask=MASK, retraction="exponential"
+    ),
+    "vectors": stiefax.constrain(stiefax.cayley_adam(0.2), optax.sgd(0.1), VECTORS),
+    "vectors_pipeline": stiefax.on_manifold(optax.sgd(0.05, 0.9), mask=VECTORS),
+}
+OPTIMIZERS = _FIRST | _ADDED | _WITH_LAYERS
+FOLDERS = {
+    "format_1": list(_FIRST),
+    "format_1_additions": list(_ADDED),
+    "format_1_layers": list(_WITH_LAYERS),
+}
 
 
 def _tree(name, make, seed):
@@ -78,6 +92,8 @@ def start(name):
     params = _tree(name, oracle.point, 100)
     if "scaled" in name:
         params["conv"] *= 0.5
+    if "vectors" in name:
+        params["square"] /= 3**0.5
     return {"params": params, "state": OPTIMIZERS[name].init(params)}
 
 

@@ -8,7 +8,7 @@ import jax
 import orbax.checkpoint
 
 import stiefax
-from tests.released import FOLDERS, STEPS, advance, start
+from tests.released import FOLDERS, STEPS, advance, layers, solutions, start
 
 folder = Path(sys.argv[1]).resolve()
 folder.mkdir()
@@ -29,7 +29,7 @@ others = [
     functools.partial(stiefax.cayley_sgd, momentum=0.9),
     stiefax.gram_schmidt,
 ]
-if folder.name != "format_1":
+if folder.name == "format_1_additions":
     solution = stiefax.minimize(lambda x: -x[1, 0], jax.numpy.eye(2, 1))
     others += [
         jax.device_get(solution),
@@ -40,3 +40,7 @@ if folder.name != "format_1":
         stiefax.tangent_momentum,
     ]
 (folder / "others.pickle").write_bytes(pickle.dumps(others))
+
+if folder.name == "format_1_layers":
+    layers.save(folder)
+    solutions.save(folder)

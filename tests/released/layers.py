@@ -1,0 +1,49 @@
+"""The orthogonal layers whose parameters and outputs a release saved."""
+
+import flax.serialization
+import jax
+from flax import nnx
+
+import stiefax.linen
+import stiefax.nnx
+from tests import oracle
+
+# The class, its arguments from the number of outputs on, and the inputs' shape.
+LAYERS = {
+    "dense": ("OrthogonalDense", (3,), (2, 5)),
+    "widening": ("OrthogonalConv", (6, 3), (2, 4, 4, 2)),
+    "narrowing": ("OrthogonalConv", (2, (2, 3), 1, "SAME"), (2, 4, 4, 5)),
+    "strided": ("OrthogonalConv", (6, 4, 2), (2, 4, 4, 2)),
+    "strided_widening": ("OrthogonalConv", (9, (4,), (2,), "VALID"), (2, 8, 2)),
+    "one_channel": ("OrthogonalConv", (1, 2), (2, 3, 3, 1)),
+}
+
+
+def inputs(name):
+    return oracle.normal(LAYERS[name][2])
+
+
+def linen_layer(name):
+    kind, arguments, _ = LAYERS[name]
+    return getattr(stiefax.linen, kind)(*arguments)
+
+
+def nnx_layer(name, seed):
+    kind, arguments, shape = LAYERS[name]
+    return getattr(stiefax.nnx, kind)(shape[-1], *arguments, rngs=nnx.Rngs(seed))
+
+
+def save(folder):
+    saved = {}
+    for name in LAYERS:
+        layer, module = linen_layer(name), nnx_layer(name, 1)
+        variables = layer.init(jax.random.key(0), inputs(name))
+        variables["params"]["bias"] += 0.5
+        module.bias[...] += 0.25
+        saved[name] = {
+            "linen": variables,
+            "linen_outputs": layer.apply(variables, inputs(name)),
+            "nnx": nnx.to_pure_dict(nnx.state(module)),
+            "nnx_outputs": module(inputs(name)),
+        }
+    (folder / "layers.msgpack").write_bytes(flax.serialization.to_bytes(saved))
