@@ -1,7 +1,9 @@
 """Do the promises hold on this machine's GPU or TPU, and how fast is a step there?
 
 Runs the numerical tests and a short step benchmark on the accelerator, within ten
-minutes, and records both with the card's name.
+minutes, and records both with the card's name. The benchmark times the default,
+`precision="highest"`, POGO's formula and Optax's Muon, and reads each one's error after
+a long run.
 """
 
 import json
@@ -22,26 +24,16 @@ from benchmarks.common import report
 ROOT = Path(__file__).parents[1]
 TESTS = [
     "tests/base",
-    "tests/step/test_structured.py",
-    "tests/leaves/test_chunks.py::test_a_tree_of_several_chunks",
-    "tests/step/test_retraction.py::test_default_is_the_closed_form",
-    "tests/step/test_retraction.py::test_cap_shortens_and_counts_each_matrix_alone",
-    "tests/step/test_promises.py::test_matrices_are_independent",
+    "tests/step/test_matrix_units.py::test_any_gradient_at_any_rate",
+    "tests/step/test_matrix_units.py::test_the_step_is_cayleys_but_for_rounding",
+    "tests/step/test_structured.py::test_runs_whose_gram_matrices_have_equal_terms",
     "tests/leaves/test_half.py::test_leaves_stay_near_their_rounding_floor",
 ]
-CASES = [
-    "512x512",
-    "2048x2048",
-    "4096x16",
-    "4096x256",
-    "32x128x128",
-    "64x1024x16",
-    "4096x3x3",
-    "300*1024x32",
-    "48*1024x1024",
-]
+CASES = ["2048x2048", "4096x1024", "64x1024x16", "24*1024x1024"]
+# The length of the run after which the error is read, and the seconds that it may take.
+LONG_RUN = "--steps 10000 --run-seconds 3"
 # Seconds for each part. With the start, they stay below ten minutes.
-TEST_LIMIT, STEP_LIMIT = 300, 270
+TEST_LIMIT, STEP_LIMIT = 270, 300
 
 
 def python(limit: float, platform: str, *arguments: Any) -> bool:
@@ -86,8 +78,9 @@ def run_tests(platform: str, tests: Sequence[str], folder: Path) -> dict[str, An
 
 
 def run_step(platform: str, cases: Sequence[str], folder: Path) -> Any:
-    flags = "--rules sgd --seconds 0.1 --steps 100 --no-dense --cases".split()
-    command = "-m", "benchmarks.step", "--output", folder, *flags, *cases
+    flags = f"--rules sgd muon --regimes small --highest --no-dense {LONG_RUN}".split()
+    flags += ["--seconds", "0.1", "--cases", *cases]
+    command = "-m", "benchmarks.step", "--output", folder, *flags
     if not python(STEP_LIMIT, platform, *command):
         return None
     (record,) = folder.glob("step*.json")

@@ -3,6 +3,9 @@
 It compiles for those cards on a machine without any, and reads the compiled program.
 The figures are a compiler's plans, and no timings. On a mesh, every leaf is sharded by
 rows. Memory and traffic are in shares: the bytes of the tree over the devices.
+
+It also counts the products that run in a short step of one leaf, and checks that the
+compiled program gives them the precision that was counted.
 """
 
 import argparse
@@ -22,7 +25,8 @@ from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import stiefax
-from benchmarks.common import cases, report
+from benchmarks import step as step_benchmark
+from benchmarks.common import cases, contenders, products, report
 from benchmarks.common.contenders import stepper
 from benchmarks.common.runs import Runs
 
@@ -57,6 +61,19 @@ OPTIMIZERS = {
 THIN, SQUARE, TRANSFORMER = "300*1024x32", "96*1024x1024", cases.transformer(24, 1024)
 # Each tree, with the numbers of devices to plan it for.
 PLANS = {THIN: [1], SQUARE: [1, 8, 32], TRANSFORMER: [1, 8, 32]}
+COUNTED_SHAPES = {"square": (1024, 1024), "n = 4p": (4096, 1024)}
+COUNTED = [
+    ("stiefax", "sgd"),
+    ("stiefax", "adam"),
+    ("stiefax", "muon"),
+    ("stiefax_highest", "sgd"),
+    ("stiefax_highest", "muon"),
+    ("pogo_jit", "sgd"),
+    ("optax_muon", "muon"),
+]
+_DOT = re.compile(
+    r"= \w+\[([\d,]*)\]\S* dot\((%[^,]+),.*lhs_contracting_dims=\{(\d+)\}.*"
+)
 _OPERATION = re.compile(r"^\s*(?:ROOT )?%\S+ = (.*?) ([a-z][a-z-]*)\(", re.MULTILINE)
 # The collectives, as they are named once the compiler has made them asynchronous.
 _COLLECTIVES = "all-to-all all-gather all-reduce reduce-scatter collective-permute"
@@ -99,6 +116,50 @@ def read_program(text: str) -> dict[str, int]:
         "loops": sum(name in ("while", "conditional") for _, name in operations),
         "kernels": sum(name in ("fusion", "custom-call") for _, name in operations),
     }
+
+
+def planned_products(text: str) -> list[products.Product]:
+    """The products of a compiled program."""
+    shapes = dict(re.findall(r"(%\S+) = \w+\[([\d,]*)\]", text))
+    return [
+        products.Product(
+            math.prod(map(int, dot[1].split(",")))
+            * int(shapes[dot[2]].split(",")[int(dot[3])]),
+            "operand_precision={highest,highest}" in dot[0],
+            "while/" in dot[0],
+        )
+        for dot in _DOT.finditer(text)
+    ]
+
+
+def count_products(name: str, rule: str, shape: tuple[int, int]) -> float:
+    """The cost of a first step of spectral norm 0.01 along noise."""
+    random = np.random.default_rng(0)
+    params = [step_benchmark.random_point(shape, random)]
+    gradients = [step_benchmark.unit_gradient(shape, random)]
+    rate = step_benchmark.REGIMES["small"]
+    if rule == "adam":
+        rate *= float(np.linalg.norm(gradients[0]))
+    init, step = contenders.jax_step(name, rule, rate)
+    arguments = params, init(params), gradients
+    counted = products.that_run(step, *arguments)
+
+    card = jax.sharding.SingleDeviceSharding(h100s(1)[0])
+    placed = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=card), arguments
+    )
+    text: Any = jax.jit(step).lower(*placed).compile().as_text()
+    # A program does not say how often its loops run. So the costs are compared outside
+    # them, and inside them the precisions that ran must occur.
+    planned = planned_products(text)
+    outside = [
+        products.cost([x for x in each if not x.is_in_loop], shape)
+        for each in (counted, planned)
+    ]
+    inside = [{x.is_exact for x in each if x.is_in_loop} for each in (counted, planned)]
+    if not math.isclose(*outside, rel_tol=0.02) or not inside[0] <= inside[1]:
+        raise SystemExit(f"{name} {rule}: the counted and planned costs are {outside}.")
+    return products.cost(counted, shape)
 
 
 def plan(case: str, name: str, count: int, explicit: bool) -> dict[str, Any]:
@@ -149,9 +210,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     jax.config.update("jax_platforms", "cpu")
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
     plans = dict.fromkeys(arguments.cases, [1, 8]) if arguments.cases else PLANS
+    shapes, counted = COUNTED_SHAPES, COUNTED
     if arguments.quick:
+        shapes, counted = {"square": (256, 256)}, counted[:1]
         plans, arguments.optimizers = {"8*64x64": [8]}, ["cayley_sgd", "optax.adam"]
     runs = Runs.of("gpu_plan", quick=not arguments.resume)
+
+    costs = [
+        {"contender": name, "rule": rule}
+        | {label: count_products(name, rule, shape) for label, shape in shapes.items()}
+        for name, rule in counted
+    ]
+    report.print_table(list(costs[0]), (list(row.values()) for row in costs))
 
     rows = []
     for case, counts in plans.items():
@@ -161,7 +231,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 settings = case, name, count, arguments.explicit
                 rows.append(runs.once(settings, functools.partial(plan, *settings)))
     report.print_table(list(rows[0]), (list(row.values()) for row in rows))
-    report.record("gpu_plan", arguments, rows)
+    report.record("gpu_plan", arguments, {"products": costs, "plans": rows})
 
 
 if __name__ == "__main__":

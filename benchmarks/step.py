@@ -4,7 +4,7 @@ Times a whole float32 update for SGD with momentum and for Adam, at small steps 
 at capped ones: on listed shapes, on batches of tiny matrices, on shapes drawn from
 --seed, and on whole trees. The PyTorch peers run eagerly, so POGO's formula is also
 timed under `jit`. Muon is timed at small steps, beside Optax's under `jit` with as many
-iterations as ours. Trees are timed with SGD at small steps.
+iterations as ours. Trees, listed and drawn, are timed with SGD at small steps.
 """
 
 import argparse
@@ -66,6 +66,17 @@ def drawn(seed: int, count: int) -> list[str]:
     return ["x".join(map(str, shape)) for shape in shapes]
 
 
+def drawn_trees(seed: int, count: int) -> list[str]:
+    """Thin, tall and square trees in turn, of 20 to 300 leaves and 8 to 32 MB."""
+    random = np.random.default_rng(seed)
+    trees = []
+    for aspect in itertools.islice(itertools.cycle((48, 4, 1)), count):
+        leaves = round(20 * 15 ** random.uniform())
+        short = round((random.uniform(2e6, 8e6) / leaves / aspect) ** 0.5)
+        trees.append(f"{leaves}*{aspect * short}x{short}")
+    return trees
+
+
 def random_point(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
     tall = random.standard_normal((*shape[:-2], *sorted(shape[-2:], reverse=True)))
     point = np.linalg.qr(tall)[0].astype(np.float32)
@@ -93,9 +104,15 @@ def _gradients(contender: Contender, first: Any, second: Any) -> Iterator[Any]:
 
 
 def measure(
-    case: str, rule: str, regime: str, names: Sequence[str], seconds: float, steps: int
+    case: str,
+    rule: str,
+    regime: str,
+    names: Sequence[str],
+    seconds: float,
+    steps: int,
+    run_seconds: float = 0,
 ) -> Row:
-    """Times the contenders on one case, then runs each on towards `steps` steps."""
+    """Times the contenders, then runs each on for `steps` steps or `run_seconds`."""
     random = np.random.default_rng(0)
     shapes = shapes_of(case)
     points = [random_point(shape, random) for shape in shapes]
@@ -128,7 +145,7 @@ def measure(
 
     methods = {}
     for name, contender in running.items():
-        for _ in range(min(steps - taken[name], int(2 * seconds / times[name]))):
+        for _ in range(min(steps - taken[name], int(run_seconds / times[name]))):
             advance(name)
         methods[name] = {
             "milliseconds": 1e3 * times[name],
@@ -231,8 +248,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--cases", nargs="+", type=cases.checked, help="such as 32x128x128 or 8*64x4"
     )
-    parser.add_argument("--seed", type=int, default=0, help="draws further shapes")
-    report.add_counts(parser, ("--drawn", 10, "how many shapes to draw"))
+    parser.add_argument(
+        "--seed", type=int, default=0, help="draws further shapes and trees"
+    )
+    report.add_counts(
+        parser,
+        ("--drawn", 10, "how many shapes to draw"),
+        ("--drawn-trees", 3, "and how many trees"),
+    )
     parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
     parser.add_argument("--regimes", nargs="+", choices=REGIMES, default=list(REGIMES))
     parser.add_argument(
@@ -242,7 +265,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--steps",
         type=int,
         default=1000,
-        help="before the error is read, as far as --seconds allows",
+        help="before the error is read, as far as --run-seconds allows",
+    )
+    parser.add_argument(
+        "--run-seconds", type=float, default=0.5, help="for each method's long run"
+    )
+    parser.add_argument(
+        "--highest", action="store_true", help="also time our exact products"
     )
     parser.add_argument(
         "--no-dense", action="store_true", help="skip the slow n×n methods"
@@ -255,9 +284,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def run(arguments: argparse.Namespace) -> tuple[list[Row], list[str]]:
     """Measures and prints every case. Gives the rows, and the contenders' names."""
-    mixed = ["stiefax_mixed"] * (jax.default_backend() != "cpu")
-    names = ["stiefax", *mixed, "pogo_jit", *contenders.available_peers(), "reference"]
-    listed = LISTED + TINY + drawn(arguments.seed, arguments.drawn) + cases.TREES
+    exact = ["stiefax_highest"] * arguments.highest
+    names = ["stiefax", *exact, "pogo_jit", *contenders.available_peers(), "reference"]
+    trees = cases.TREES + drawn_trees(arguments.seed, arguments.drawn_trees)
+    listed = LISTED + TINY + drawn(arguments.seed, arguments.drawn) + trees
     plan = list(itertools.product(arguments.rules, arguments.regimes))
     plan = [each for each in plan if each != ("muon", "capped")]
     seconds = arguments.seconds
@@ -267,7 +297,7 @@ def run(arguments: argparse.Namespace) -> tuple[list[Row], list[str]]:
 
     rows = []
     for (rule, regime), case in itertools.product(plan, arguments.cases or listed):
-        if case in cases.TREES and (rule, regime) != plan[0] and not arguments.cases:
+        if case in trees and (rule, regime) != plan[0] and not arguments.cases:
             continue
         print(f"{rule}, {regime}: {case}", flush=True)
         # The dense methods cost the same at any step size, and seconds on long leaves.
@@ -275,8 +305,16 @@ def run(arguments: argparse.Namespace) -> tuple[list[Row], list[str]]:
         left_out = [*DENSE * (not dense), *["pogo_jit"] * (rule != "sgd")]
         chosen = [name for name in names if name not in left_out]
         if rule == "muon":
-            chosen = ["stiefax", *mixed, "optax_muon"]
-        settings = case, rule, regime, chosen, seconds, arguments.steps
+            chosen = ["stiefax", *exact, "optax_muon"]
+        settings = (
+            case,
+            rule,
+            regime,
+            chosen,
+            seconds,
+            arguments.steps,
+            arguments.run_seconds,
+        )
         rows.append(runs.once(settings, functools.partial(measure, *settings)))
     print()
     _print(rows, [*names, "optax_muon"])

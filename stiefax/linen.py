@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.nn.initializers import Initializer
@@ -16,28 +17,58 @@ from stiefax._layers import orthogonal, unitary
 __all__ = ["OrthogonalConv", "OrthogonalDense", "OrthogonalExperts", "UnitaryCell"]
 
 
-def _create_params(module: Any, shapes: Mapping[str, Any]) -> dict[str, Array]:
+_HAAR = initializers.orthogonal("stack")
+
+
+def _create_params(
+    layer: Any, shapes: Mapping[str, Any], options: orthogonal.Convolution | None = None
+) -> dict[str, Array]:
     """An orthogonal layer's constrained parameters, and its bias."""
-    init, dtype = initializers.orthogonal("stack"), module.param_dtype
-    params = {
-        name: module.param(name, init, shape, dtype) for name, shape in shapes.items()
-    }
-    if module.use_bias:
-        params["bias"] = module.param(
-            "bias", nn.initializers.zeros, (module.features,), dtype
-        )
+    groups = options.feature_group_count if options else 1
+
+    def create(key: Array, name: str) -> Any:
+        def of_group(key: Array) -> Any:
+            arguments = key, shapes[name], layer.param_dtype
+            if name != orthogonal.MATRIX or layer.kernel_init is None:
+                return orthogonal.other_init(layer.kernel_init, options, name, _HAAR)(
+                    *arguments
+                )
+            # Mapping keeps the box that holds any partitioning metadata.
+            return jax.tree.map(orthogonal.nearest, layer.kernel_init(*arguments))
+
+        if groups == 1:
+            return of_group(key)
+        stacked = jax.vmap(of_group)(jax.random.split(key, groups))
+        return nn.meta.add_axis(stacked, 0, {nn.PARTITION_NAME: None})
+
+    params = {name: layer.param(name, create, name) for name in shapes}
+    if layer.use_bias:
+        shape = (layer.features,)
+        params["bias"] = layer.param("bias", layer.bias_init, shape, layer.param_dtype)
     return params
+
+
+def _exported(
+    layer: Any, kind: Any, kernel: Array, params: Mapping[str, Any], **options: Any
+) -> tuple[Any, dict[str, Array]]:
+    shared = {name: getattr(layer, name) for name in ("use_bias", "dtype", "precision")}
+    bias = {"bias": params["bias"]} if layer.use_bias else {}
+    plain = kind(layer.features, **options, **shared, parent=None)
+    return plain, {"kernel": kernel, **bias}
 
 
 class OrthogonalDense(nn.Module):
     """A dense layer whose matrix starts orthonormal. `lipschitz.MASK` keeps it so.
 
-    It computes in at least float32, at full precision.
-
     Attributes:
       features: the number of outputs.
       use_bias: whether to add a bias.
-      param_dtype: the real dtype of the parameters.
+      param_dtype: of the parameters.
+      dtype: of the computation. `None` gives the inputs' own, and at least float32.
+      precision: of the product. Rounded products would change lengths a little.
+      kernel_init: makes the matrix, which is then moved to the nearest orthonormal one.
+        `None` draws it uniformly.
+      bias_init: makes the bias.
 
     Examples:
       >>> import jax, jax.numpy as jnp, stiefax.linen
@@ -50,34 +81,55 @@ class OrthogonalDense(nn.Module):
     features: int
     use_bias: bool = True
     param_dtype: DTypeLike = jnp.float32
+    dtype: DTypeLike | None = None
+    precision: jax.lax.PrecisionLike = "highest"
+    kernel_init: Initializer | None = None
+    bias_init: Initializer = nn.initializers.zeros
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
         shapes = {orthogonal.MATRIX: (inputs.shape[-1], self.features)}
-        return orthogonal.dense(_create_params(self, shapes), inputs)
+        return orthogonal.dense(self, _create_params(self, shapes), inputs)
+
+    @nn.nowrap
+    def export(self, params: Mapping[str, Any]) -> tuple[nn.Dense, dict[str, Array]]:
+        """A plain `Dense` and its parameters, from this layer's own parameters."""
+        params = nn.unbox(params)
+        return _exported(
+            self, nn.Dense, linalg.widen(params[orthogonal.MATRIX]), params
+        )
 
 
 class OrthogonalConv(nn.Module):
     """A convolution whose operator starts orthogonal. `lipschitz.MASK` keeps it so.
 
     With circular padding all of the operator's singular values are 1, and with zeros
-    they are at most 1. It computes in at least float32, at full precision.
+    they are at most 1.
 
     Attributes:
       features: the number of output channels.
-      kernel_size: one size for each spatial axis. A single number means a square.
-      strides: for all axes or for each. They must divide the kernel's and the input's
-        sizes.
+      kernel_size: one size for each spatial axis, at least its stride. A single number
+        means a square, and needs inputs of four axes.
+      strides: for all axes or for each. With circular padding they must divide the
+        input's sizes.
       padding: `"CIRCULAR"`, or `"SAME"` or `"VALID"` as in `flax.linen.Conv`.
       use_bias: whether to add a bias.
       param_dtype: the real dtype of the parameters.
+      kernel_dilation: as in `flax.linen.Conv`. It may share no factor with the stride.
+      feature_group_count: likewise. Groups add a leading axis to the parameters.
+      dtype: as in `OrthogonalDense`.
+      precision: likewise.
+      kernel_init: makes the matrix from a block of pixels to the outputs. With a stride
+        of 1 and odd sizes, the layer then starts as that matrix on the centre tap.
+        `None` draws the whole kernel at random.
+      bias_init: makes the bias.
 
     Examples:
       >>> import jax, jax.numpy as jnp, stiefax.linen
-      >>> layer, image = stiefax.linen.OrthogonalConv(12, 4, 2), jnp.ones((6, 6, 1))
-      >>> outputs, _ = layer.init_with_output(jax.random.key(0), image)
+      >>> layer, images = stiefax.linen.OrthogonalConv(12, 3, 2), jnp.ones((1, 6, 6, 1))
+      >>> outputs, _ = layer.init_with_output(jax.random.key(0), images)
       >>> print(outputs.shape, f"{jnp.linalg.norm(outputs):.3f}")
-      (3, 3, 12) 6.000
+      (1, 3, 3, 12) 6.000
     """
 
     features: int
@@ -86,30 +138,26 @@ class OrthogonalConv(nn.Module):
     padding: orthogonal.Padding = "CIRCULAR"
     use_bias: bool = True
     param_dtype: DTypeLike = jnp.float32
+    kernel_dilation: int | Sequence[int] = 1
+    feature_group_count: int = 1
+    dtype: DTypeLike | None = None
+    precision: jax.lax.PrecisionLike = "highest"
+    kernel_init: Initializer | None = None
+    bias_init: Initializer = nn.initializers.zeros
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
-        options = orthogonal.Convolution.of(
-            self.kernel_size, self.strides, self.padding
-        )
+        orthogonal.require_real(self.param_dtype)
+        options = orthogonal.Convolution.of(self)
         shapes = options.shapes(inputs.shape[-1], self.features)
-        return options.apply(_create_params(self, shapes), inputs)
+        return options.apply(self, _create_params(self, shapes, options), inputs)
 
     @nn.nowrap
     def export(self, params: Mapping[str, Any]) -> tuple[nn.Conv, dict[str, Array]]:
         """A plain `Conv` and its parameters, from this layer's own parameters."""
-        options = orthogonal.Convolution.of(
-            self.kernel_size, self.strides, self.padding
-        )
-        plain = nn.Conv(
-            self.features,
-            *options,
-            use_bias=self.use_bias,
-            precision="highest",
-            parent=None,
-        )
-        bias = {"bias": params["bias"]} if self.use_bias else {}
-        return plain, {"kernel": options.kernel(params), **bias}
+        options, params = orthogonal.Convolution.of(self), nn.unbox(params)
+        kernel = options.kernel(params)
+        return _exported(self, nn.Conv, kernel, params, **options._asdict())
 
 
 class OrthogonalExperts(nn.Module):
@@ -198,7 +246,7 @@ class UnitaryCell(nn.RNNCellBase):
 
     features: int
     kernel_init: Initializer = nn.initializers.glorot_normal()
-    recurrent_kernel_init: Initializer = initializers.orthogonal()
+    recurrent_kernel_init: Initializer = _HAAR
     param_dtype: DTypeLike = jnp.complex64
 
     @nn.compact

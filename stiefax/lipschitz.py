@@ -1,23 +1,35 @@
-"""Tools for 1-Lipschitz networks, whose predictions come with a proof of robustness.
+"""Tools for networks whose predictions come with a proof of robustness.
 
 Build one from `OrthogonalConv` and `OrthogonalDense`, in `stiefax.linen` or
 `stiefax.nnx`, with `max_min` between them. Train it with `MASK` and `margin_loss`.
+`bound` and `certified_radius` read the traced function, so they take any JAX network.
 Distances are Euclidean, in the units of the network's input.
 """
 
 import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from stiefax._base import checks, leaf_checks, linalg, trees
-from stiefax._base.trees import PyTree
-from stiefax._layers import orthogonal
+from stiefax._base import checks, linalg
+from stiefax._certify import assumption, certificates
 
-__all__ = ["MASK", "bound", "certified_radius", "margin_loss", "max_min"]
+__all__ = [
+    "MASK",
+    "assume",
+    "bound",
+    "certified_radius",
+    "l2_pool",
+    "margin_loss",
+    "max_min",
+]
 
 #: The mask that selects the constrained parameters of the orthogonal layers.
 MASK = {"*_orthonormal": "stack"}
@@ -39,11 +51,58 @@ def max_min(x: Array) -> Array:
             f"max_min got an array of shape {x.shape}, but it sorts pairs along the "
             "last axis. Give the layer before it an even number of features."
         )
-    first, second = jnp.unstack(x.reshape(*x.shape[:-1], x.shape[-1] // 2, 2), axis=-1)
+    pairs = x.reshape(*x.shape[:-1], x.shape[-1] // 2, 2)
+    return assume(_sorted_pairs, 1.0)(pairs).reshape(x.shape)
+
+
+def _sorted_pairs(pairs: Array) -> Array:
+    # Flipping is several times faster on a CPU than splitting and stacking. And
     # `jnp.maximum` would split the gradient at a tie, which shortens it.
-    swap = second > first
-    pairs = jnp.where(swap, second, first), jnp.where(swap, first, second)
-    return jnp.stack(pairs, axis=-1).reshape(x.shape)
+    partners = jnp.flip(pairs, axis=-1)
+    is_first = jax.lax.broadcast_to_rank(jnp.array([True, False]), pairs.ndim)
+    swap = jnp.where(is_first, partners > pairs, partners < pairs)
+    return jnp.where(swap, partners, pairs)
+
+
+def l2_pool(x: Array, window_shape: Sequence[int]) -> Array:
+    """The norm of each window. Windows do not overlap, so it is 1-Lipschitz.
+
+    Unlike an average it keeps the norm of the gradient, which is 0 for a window of
+    zeros.
+
+    Args:
+      x: `(..., *spatial, channels)`, as for Flax's pooling.
+      window_shape: a size for each spatial axis, which must divide that axis.
+
+    Examples:
+      >>> import jax.numpy as jnp, stiefax
+      >>> print(stiefax.lipschitz.l2_pool(jnp.array([[3.0], [4.0]]), (2,)))
+      [[5.]]
+    """
+    window = tuple(window_shape) if isinstance(window_shape, Sequence) else ()
+    spatial = x.shape[-len(window) - 1 : -1]
+    if (
+        len(spatial) != len(window)
+        or not window
+        or any(
+            not isinstance(size, numbers.Integral) or size < 1 or length % size
+            for length, size in zip(spatial, window, strict=True)
+        )
+    ):
+        raise ValueError(
+            f"l2_pool got window_shape={window_shape!r} for an array of shape "
+            f"{x.shape}. Give a tuple with one size for each spatial axis, which "
+            "divides that axis."
+        )
+    pairs = zip(spatial, window, strict=True)
+    split = [part for length, size in pairs for part in (length // size, size)]
+    windows = x.reshape(*x.shape[: -len(window) - 1], *split, x.shape[-1])
+
+    def norms(windows: Array) -> Array:
+        axes = range(-2 * len(window), 0, 2)
+        return linalg.safe_sqrt(jnp.sum(linalg.squared(windows), tuple(axes)))
+
+    return assume(norms, 1.0)(windows)
 
 
 def margin_loss(
@@ -58,8 +117,9 @@ def margin_loss(
     (Prach and Lampert, arXiv 2208.03160).
 
     Args:
-      logits: `(..., classes)`.
-      labels: integers of shape `(...)`.
+      logits: `(..., classes)`. One logit means two classes, split at 0.
+      labels: integers of shape `(...)`. One that is no class is refused, or gives NaN
+        under `jit`.
       margin: the lead that the label's logit should have. Use √2 times the radius that
         you want to certify; more gives up accuracy for robustness.
       temperature: divides the logits, and multiplies the loss. Towards 0, the loss
@@ -74,95 +134,108 @@ def margin_loss(
     checks.number(
         "temperature", temperature, lambda value: value > 0, "a number above 0"
     )
-    logits, is_label = _with_labels(logits, labels)
+    logits = linalg.widen(logits)
+    if logits.shape[-1:] == (1,):
+        logits = jnp.concatenate([jnp.zeros_like(logits), logits], axis=-1)
+    labels = _checked_labels(labels, logits.shape)
+    is_label = jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
     shifted = jnp.where(is_label, logits - margin, logits) / temperature
-    losses = optax.softmax_cross_entropy_with_integer_labels(
-        shifted, jnp.asarray(labels)
-    )
-    return temperature * losses
+    losses = optax.softmax_cross_entropy_with_integer_labels(shifted, labels)
+    return temperature * jnp.where(is_label.any(axis=-1), 1, jnp.nan) * losses
+
+
+def bound(network: Callable[[Array], Any], inputs: ArrayLike) -> float:
+    """An upper bound on the Euclidean Lipschitz constant of a network, on one example.
+
+    It traces the network, and bounds each operation in float64 with the parameters as
+    they are. An operation without a rule is refused. It cannot be called under `jit`.
+
+    Args:
+      network: any function of a batch, with its parameters bound.
+      inputs: a batch. Only its shape and dtype matter.
+
+    Examples:
+      >>> import jax, jax.numpy as jnp, stiefax
+      >>> network = lambda x: x + jax.nn.relu(x / 0.5)
+      >>> print(f"{stiefax.lipschitz.bound(network, jnp.ones((1, 4))):.3f}")
+      3.000
+    """
+    return certificates.bound(network, certificates.traced(network, inputs))
 
 
 def certified_radius(
-    logits: Array, labels: ArrayLike, head: ArrayLike | None = None
-) -> Array:
+    network: Callable[[Array], Array],
+    inputs: ArrayLike,
+    labels: ArrayLike | None = None,
+) -> np.ndarray:
     """For each example, a distance within which every input gets its label.
 
-    It is 0 for a misclassified example. The network must be 1-Lipschitz: divide the
-    result by `bound(params)` to account for the parameters as they are.
+    It holds for the network in exact arithmetic, so the logits are computed in float64.
+    If the network ends in a linear map, each rival class gets its own rate. It cannot
+    be called under `jit`.
 
     Args:
-      logits: `(..., classes)`.
-      labels: integers of shape `(...)`.
-      head: the kernel `(features, classes)` of a last dense layer, which may be any
-        matrix. Only the network before it then has to be 1-Lipschitz.
+      network: as in `bound`. It returns logits `(batch, classes)`. One logit means two
+        classes, split at 0.
+      inputs: a batch of any length.
+      labels: integers. A misclassified example has the radius 0. `None` certifies the
+        network's own predictions.
 
     Examples:
       >>> import jax.numpy as jnp, stiefax
-      >>> logits = jnp.array([[3.0, 1.0, 0.0], [3.0, 1.0, 0.0]])
-      >>> print(stiefax.lipschitz.certified_radius(logits, jnp.array([0, 1])).round(3))
+      >>> inputs = jnp.array([[3.0, 1.0, 0.0], [3.0, 1.0, 0.0]])
+      >>> print(stiefax.lipschitz.certified_radius(jnp.abs, inputs, [0, 1]).round(3))
       [1.414 0.   ]
     """
-    logits, is_label = _with_labels(logits, labels)
-    leads = (
-        jnp.max(logits, -1, where=is_label, initial=-jnp.inf, keepdims=True) - logits
-    )
-    # How fast the lead over each rival can shrink.
-    rates: ArrayLike = math.sqrt(2)
-    if head is not None:
-        head = linalg.widen(head)
-        if head.shape[1:] != logits.shape[-1:]:
-            raise ValueError(
-                f"head has shape {head.shape}, but the logits {logits.shape}. Pass the "
-                "last layer's kernel, of shape (features, classes)."
-            )
-        distances = jax.lax.map(
-            lambda own: linalg.norm((head.T - own[None])[..., None]), head.T
-        )
-        rates = distances[jnp.asarray(labels)]
-    radii = jnp.where(leads > 0, leads / rates, 0)
-    return jnp.min(radii, -1, where=~is_label, initial=jnp.inf)
+    program = certificates.traced(network, inputs)
+    inputs, classes = np.asarray(inputs), certificates.class_count(program)
+    if labels is not None:
+        labels = np.asarray(_checked_labels(labels, (len(inputs), classes)))
+    return certificates.radii(network, program, inputs, labels)
 
 
-def bound(params: PyTree) -> float:
-    """An upper bound on the Lipschitz constant of the orthogonal layers in `params`.
+def assume(function: Callable[..., Array], constant: float) -> Callable[..., Array]:
+    """The same function, which `bound` takes to have this Lipschitz constant.
 
-    It is the product of the layers' own bounds, each at least 1, computed in float64
-    from the parameters as they are. So it shows a forgotten mask, or the rounding of
-    half precision. It holds for a network that uses each layer once, in sequence, and
-    is otherwise 1-Lipschitz. **Other layers' parameters are ignored.**
+    Nothing checks the constant, so a certificate is as true as your proof of it.
 
     Args:
-      params: linen's parameters, or an NNX model or its state.
+      function: from an array to an array. Its further arguments, and what it closes
+        over, must not depend on the network's input.
+      constant: a Python number.
 
     Examples:
-      >>> import jax, jax.numpy as jnp, stiefax.linen
-      >>> params = stiefax.linen.OrthogonalDense(4).init(jax.random.key(0), jnp.ones(6))
-      >>> print(f"{stiefax.lipschitz.bound(jax.tree.map(lambda x: 2 * x, params)):.3f}")
-      2.000
+      >>> import jax, jax.numpy as jnp, stiefax
+      >>> softmax = stiefax.lipschitz.assume(jax.nn.softmax, 0.5)
+      >>> print(f"{stiefax.lipschitz.bound(softmax, jnp.ones((1, 4))):.3f}")
+      0.500
     """
-    bounds = []
-    for path, leaf in trees.by_path(params).items():
-        name = path.rpartition("/")[2]
-        if name in (orthogonal.MATRIX, orthogonal.PROJECTORS):
-            leaf_checks.has_values(path, leaf)
-            bounds.append(orthogonal.norm_bound(name, leaf))
-    if not bounds:
+    if not isinstance(constant, numbers.Real) or not 0 <= constant < math.inf:
         raise ValueError(
-            "These parameters hold no OrthogonalConv or OrthogonalDense, so there is "
-            "nothing to bound. Pass those of the trained model, before any export."
+            f"constant={constant!r} is not allowed. Give a finite Python number of at "
+            "least 0."
         )
-    return math.prod(bounds)
+
+    def assumed(x: ArrayLike, *args: Any, **kwargs: Any) -> Array:
+        return assumption.call(
+            lambda x: function(x, *args, **kwargs), jnp.asarray(x), float(constant)
+        )
+
+    return assumed
 
 
-def _with_labels(logits: Array, labels: ArrayLike) -> tuple[Array, Array]:
-    """The logits in at least float32, and which of them belong to the labels."""
-    logits, labels = linalg.widen(logits), jnp.asarray(labels)
-    if labels.shape != logits.shape[:-1] or not jnp.issubdtype(
-        labels.dtype, jnp.integer
-    ):
+def _checked_labels(labels: ArrayLike, logits: tuple[int, ...]) -> Array:
+    """The labels as integers that are wide enough to compare with every class."""
+    given = labels if isinstance(labels, jax.core.Tracer) else np.asarray(labels)
+    if not logits or given.shape != logits[:-1] or given.dtype.kind not in "iu":
         raise ValueError(
-            f"labels has shape {labels.shape} and dtype {labels.dtype}, but logits of "
-            f"shape {logits.shape} need integers of shape {logits.shape[:-1]}. Use "
-            "argmax for a one-hot code."
+            f"labels has shape {given.shape} and dtype {given.dtype}, but logits of "
+            f"shape {logits} need integers of shape {logits[:-1]}. Use argmax for a "
+            "one-hot code."
         )
-    return logits, jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
+    if isinstance(given, np.ndarray) and np.any((given < 0) | (given >= logits[-1])):
+        raise ValueError(
+            f"labels range from {given.min()} to {given.max()}, but the classes are "
+            f"0 to {logits[-1] - 1}. Leave out examples that have no class."
+        )
+    return given.astype(jnp.int32)  # type: ignore[return-value]

@@ -1,8 +1,10 @@
 """Flax NNX layers."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -16,31 +18,68 @@ from stiefax._layers import orthogonal, unitary
 __all__ = ["OrthogonalConv", "OrthogonalDense", "OrthogonalExperts", "UnitaryCell"]
 
 _GLOROT = nnx.initializers.glorot_normal()
-_HAAR = initializers.orthogonal()
+_HAAR = initializers.orthogonal("stack")
+_ZEROS = nnx.initializers.zeros
 
 
 class _OrthogonalLayer(nnx.Module):
     """Holds the constrained parameters and the bias, under linen's names."""
 
-    def __init__(
+    # A module that was pickled without these options gets them from its class.
+    dtype: DTypeLike | None = None
+    precision: jax.lax.PrecisionLike = "highest"
+
+    def _create_params(
         self,
         shapes: Mapping[str, Any],
-        use_bias: bool,
+        options: orthogonal.Convolution | None,
+        kernel_init: Initializer | None,
+        bias_init: Initializer | None,
         dtype: DTypeLike,
         rngs: nnx.Rngs,
     ) -> None:
-        init = initializers.orthogonal("stack")
-        params = {
-            name: init(rngs.params(), shape, dtype) for name, shape in shapes.items()
-        }
-        if use_bias:
-            params["bias"] = jnp.zeros(shapes[orthogonal.MATRIX][1], dtype)
-        self._names = tuple(params)
-        for name, value in params.items():
-            setattr(self, name, nnx.Param(value))
+        def of_group(name: str, key: Array) -> nnx.Param:
+            arguments = key, shapes[name], dtype
+            if name != orthogonal.MATRIX or kernel_init is None:
+                init = orthogonal.other_init(kernel_init, options, name, _HAAR)
+                return nnx.Param(init(*arguments))
+            param = nnx.Param(kernel_init(*arguments))
+            param[...] = orthogonal.nearest(param[...])
+            return param
+
+        groups = options.feature_group_count if options else 1
+        for name in shapes:
+            create, key = functools.partial(of_group, name), rngs.params()
+            if groups > 1:
+                create = nnx.vmap(create, transform_metadata={nnx.PARTITION_NAME: None})
+                key = jax.random.split(key, groups)
+            setattr(self, name, create(key))
+        self._names = tuple(shapes)
+        if bias_init is not None:
+            shape = (groups * shapes[orthogonal.MATRIX][1],)
+            # The key is derived, so that a bias does not shift later layers' draws.
+            key = jax.random.fold_in(key.ravel()[0], 1)
+            self.bias = nnx.Param(bias_init(key, shape, dtype))
+            self._names += ("bias",)
 
     def _params(self) -> dict[str, Array]:
         return {name: getattr(self, name)[...] for name in self._names}
+
+    def _exported(self, kind: Any, kernel: Array, inputs: int, **options: Any) -> Any:
+        plain = kind(
+            inputs,
+            kernel.shape[-1],
+            **options,
+            use_bias="bias" in self._names,
+            dtype=self.dtype,
+            param_dtype=kernel.dtype,
+            precision=self.precision,
+            rngs=nnx.Rngs(0),
+        )
+        plain.kernel[...] = kernel
+        if plain.bias is not None:
+            plain.bias[...] = self.bias[...].astype(kernel.dtype)
+        return plain
 
 
 class OrthogonalDense(_OrthogonalLayer):
@@ -61,13 +100,24 @@ class OrthogonalDense(_OrthogonalLayer):
         *,
         use_bias: bool = True,
         param_dtype: DTypeLike = jnp.float32,
+        dtype: DTypeLike | None = None,
+        precision: jax.lax.PrecisionLike = "highest",
+        kernel_init: Initializer | None = None,
+        bias_init: Initializer = _ZEROS,
         rngs: nnx.Rngs,
     ) -> None:
+        self.dtype, self.precision = dtype, precision
         shapes = {orthogonal.MATRIX: (in_features, out_features)}
-        super().__init__(shapes, use_bias, param_dtype, rngs)
+        bias = bias_init if use_bias else None
+        self._create_params(shapes, None, kernel_init, bias, param_dtype, rngs)
 
     def __call__(self, inputs: Array) -> Array:
-        return orthogonal.dense(self._params(), inputs)
+        return orthogonal.dense(self, self._params(), inputs)
+
+    def export(self) -> nnx.Linear:
+        """A plain `Linear` that computes what this layer does now."""
+        kernel = linalg.widen(self._params()[orthogonal.MATRIX])
+        return self._exported(nnx.Linear, kernel, len(kernel))
 
 
 class OrthogonalConv(_OrthogonalLayer):
@@ -76,10 +126,13 @@ class OrthogonalConv(_OrthogonalLayer):
     Examples:
       >>> import jax.numpy as jnp, stiefax.nnx
       >>> from flax import nnx
-      >>> layer = stiefax.nnx.OrthogonalConv(1, 12, 4, 2, rngs=nnx.Rngs(0))
-      >>> print(f"{jnp.linalg.norm(layer.export()(jnp.ones((6, 6, 1)))):.3f}")
+      >>> layer = stiefax.nnx.OrthogonalConv(1, 12, 3, 2, rngs=nnx.Rngs(0))
+      >>> print(f"{jnp.linalg.norm(layer.export()(jnp.ones((1, 6, 6, 1)))):.3f}")
       6.000
     """
+
+    kernel_dilation: int | Sequence[int] = 1
+    feature_group_count: int = 1
 
     def __init__(
         self,
@@ -89,40 +142,38 @@ class OrthogonalConv(_OrthogonalLayer):
         strides: int | Sequence[int] = 1,
         padding: orthogonal.Padding = "CIRCULAR",
         *,
+        kernel_dilation: int | Sequence[int] = 1,
+        feature_group_count: int = 1,
         use_bias: bool = True,
         param_dtype: DTypeLike = jnp.float32,
+        dtype: DTypeLike | None = None,
+        precision: jax.lax.PrecisionLike = "highest",
+        kernel_init: Initializer | None = None,
+        bias_init: Initializer = _ZEROS,
         rngs: nnx.Rngs,
     ) -> None:
-        options = orthogonal.Convolution.of(kernel_size, strides, padding)
-        self.kernel_size, self.strides, self.padding = options
+        orthogonal.require_real(param_dtype)
+        # Lists would make the module's definition unhashable.
+        self.kernel_size, self.strides, self.kernel_dilation = (
+            tuple(each) if isinstance(each, Sequence) else each
+            for each in (kernel_size, strides, kernel_dilation)
+        )
+        self.padding, self.feature_group_count = padding, feature_group_count
+        self.dtype, self.precision = dtype, precision
+        options = orthogonal.Convolution.of(self)
         shapes = options.shapes(in_features, out_features)
-        super().__init__(shapes, use_bias, param_dtype, rngs)
-
-    def _options(self) -> orthogonal.Convolution:
-        return orthogonal.Convolution(self.kernel_size, self.strides, self.padding)
+        bias = bias_init if use_bias else None
+        self._create_params(shapes, options, kernel_init, bias, param_dtype, rngs)
 
     def __call__(self, inputs: Array) -> Array:
-        return self._options().apply(self._params(), inputs)
+        return orthogonal.Convolution.of(self).apply(self, self._params(), inputs)
 
     def export(self) -> nnx.Conv:
         """A plain `Conv` that computes what this layer does now."""
-        params = self._params()
-        kernel = self._options().kernel(params)
-        plain = nnx.Conv(
-            kernel.shape[-2],
-            kernel.shape[-1],
-            self.kernel_size,
-            self.strides,
-            padding=self.padding,
-            use_bias="bias" in params,
-            param_dtype=kernel.dtype,
-            precision="highest",
-            rngs=nnx.Rngs(0),
-        )
-        plain.kernel[...] = kernel
-        if plain.bias is not None:
-            plain.bias[...] = params["bias"].astype(kernel.dtype)
-        return plain
+        options = orthogonal.Convolution.of(self)
+        kernel = options.kernel(self._params())
+        inputs = kernel.shape[-2] * self.feature_group_count
+        return self._exported(nnx.Conv, kernel, inputs, **options._asdict())
 
 
 class OrthogonalExperts(nnx.Module):

@@ -9,6 +9,10 @@ def transformer(layers: int, width: int) -> str:
 
 # Thin leaves, square leaves and transformers, from 20 leaves to 300.
 TREES = [
+    "80*1536x24",
+    "40*768x96",
+    "20*384x384",
+    transformer(6, 192),
     "20*4096x64",
     "100*1024x32",
     "300*1024x32",

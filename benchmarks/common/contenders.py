@@ -4,7 +4,6 @@ Each keeps its matrices in the form that its authors advise, and is handed gradi
 in that form, so that no conversion is timed.
 """
 
-import functools
 import importlib
 import sys
 import time
@@ -54,14 +53,13 @@ def stepper(tx: optax.GradientTransformation) -> Step:
 
 
 def pogo_formula(rate: float, decay: float) -> Step:
-    """POGO's step with momentum, in six products, to be compiled as ours is."""
-    multiply = functools.partial(jnp.matmul, precision="highest")
+    """POGO's step with momentum, in six products at JAX's default precision."""
 
     def tall(point: Array, momentum: Array) -> Array:
-        gram, along = multiply(point.mT, point), multiply(momentum.mT, point)
-        point -= rate / 2 * (multiply(momentum, gram) - multiply(point, along))
-        error = multiply(point.mT, point) - jnp.eye(point.shape[-1])
-        return point - multiply(point, error / 2)
+        gram, along = point.mT @ point, momentum.mT @ point
+        point -= rate / 2 * (momentum @ gram - point @ along)
+        error = point.mT @ point - jnp.eye(point.shape[-1])
+        return point - point @ (error / 2)
 
     def move(point: Array, momentum: Array) -> Array:
         wide = point.shape[-2] < point.shape[-1]
@@ -162,27 +160,31 @@ def create(
     """The contender of this name, for the rule `"sgd"`, `"adam"` or `"muon"`."""
     if name in PEERS:
         return TorchContender(name, rule, rate, points, momentum)
+    return JaxContender(*jax_step(name, rule, rate, momentum), points)
+
+
+def jax_step(
+    name: str, rule: str, rate: float, momentum: float = MOMENTUM
+) -> tuple[Callable[[Any], Any], Step]:
+    """The `init` and the step of a contender that is written in JAX."""
     if name == "pogo_jit":
-        return JaxContender(optax.tree.zeros_like, pogo_formula(rate, momentum), points)
+        return optax.tree.zeros_like, pogo_formula(rate, momentum)
     if name == "optax_muon":
         matrices = optax.contrib.MuonDimensionNumbers(-2, -1)
         tx: Any = optax.contrib.muon(
             rate, ns_steps=MUON_STEPS, muon_weight_dimension_numbers=matrices
         )
-        return JaxContender(tx.init, stepper(tx), points)
-    if name in RETRACTIONS:
+    elif name in RETRACTIONS:
         kind: Any = name
         tx = optax.chain(optax.sgd(rate), stiefax.retraction(kind))
         if momentum:
             tx = optax.chain(stiefax.tangent_momentum(momentum), tx)
-        return JaxContender(tx.init, stepper(tx), points)
-    module: Any = stiefax.reference if name == "reference" else stiefax
-    options = {"precision": "mixed"} if name == "stiefax_mixed" else {}
-    if rule == "sgd":
-        tx = module.cayley_sgd(rate, momentum, **options)
     else:
+        module: Any = stiefax.reference if name == "reference" else stiefax
+        options: Any = {"precision": "highest"} if name == "stiefax_highest" else {}
+        options |= {"momentum": momentum} if rule == "sgd" else {}
         tx = getattr(module, f"cayley_{rule}")(rate, **options)
-    return JaxContender(tx.init, stepper(tx), points)
+    return tx.init, stepper(tx)
 
 
 def available_peers() -> list[str]:

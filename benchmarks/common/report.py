@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 import os
 import platform
+import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,7 +16,8 @@ import jax
 import numpy as np
 import scipy.stats
 
-RESULTS = Path(__file__).parents[1] / "results"
+ROOT = Path(__file__).parents[2]
+RESULTS = ROOT / "benchmarks" / "results"
 _PACKAGES = ("jax", "jaxlib", "optax", "flax", "numpy")
 
 
@@ -58,6 +60,16 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
+def _commit() -> str:
+    """The commit that ran, marked as dirty if the measured code differs from it."""
+
+    def git(*arguments: str) -> str:
+        return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
+
+    changes = git("status", "--porcelain", "stiefax/*.py", "benchmarks/*.py")
+    return git("rev-parse", "--short", "HEAD") + "-dirty" * bool(changes)
+
+
 def _rounded(value: Any) -> Any:
     """Plain JSON values with six digits; a number that is not finite becomes null."""
     if isinstance(value, np.ndarray | np.generic | jax.Array):
@@ -79,7 +91,7 @@ def record(
     figure: Any = None,
     packages: Iterable[str] = (),
 ) -> None:
-    """Writes NAME.json with versions and hardware, and NAME.png; unless `--quick`."""
+    """Writes NAME.json, with the commit, versions and hardware, and NAME.png."""
     if arguments.quick:
         print("A quick run: nothing recorded.", file=sys.stderr)
         return
@@ -93,6 +105,7 @@ def record(
         for package in (*_PACKAGES, *packages)
     }
     document = {
+        "commit": _commit(),
         "date": datetime.date.today().isoformat(),
         "versions": {"python": platform.python_version(), **versions},
         "hardware": {

@@ -11,7 +11,19 @@ import jax
 from tqdm import tqdm
 
 State = TypeVar("State")
-FOLDER = Path(__file__).parents[1] / "runs"
+_ROOT = Path(__file__).parents[2]
+FOLDER = _ROOT / "benchmarks" / "runs"
+
+
+def code_digest(root: Path = _ROOT) -> str:
+    """Changes with the library's code, the benchmarks' code and JAX's version."""
+    files = sorted([*root.glob("stiefax/**/*.py"), *root.glob("benchmarks/**/*.py")])
+    contents = [jax.__version__.encode(), *(file.read_bytes() for file in files)]
+    return hashlib.sha256(b"\0".join(contents)).hexdigest()[:12]
+
+
+# It is read once, so it describes the code that this process has imported.
+_CODE = code_digest()
 
 
 class Runs:
@@ -23,8 +35,8 @@ class Runs:
 
     @classmethod
     def of(cls, benchmark: str, quick: bool) -> "Runs":
-        """Runs under `benchmarks/runs`; a quick benchmark saves none."""
-        return cls(None if quick else FOLDER / benchmark)
+        """The runs that today's code has saved. A quick benchmark saves none."""
+        return cls(None if quick else FOLDER / benchmark / _CODE)
 
     def once(self, settings: Any, compute: Callable[[], State]) -> State:
         """The result of `compute`, or the one saved for these settings."""

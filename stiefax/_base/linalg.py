@@ -1,21 +1,16 @@
-"""Small operations on batches of matrices; the one place that sets precision."""
+"""Small operations on batches of matrices."""
 
 import functools
 import math
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from stiefax._base import xla
+from stiefax._base import matrix_units, xla
+from stiefax._base.matrix_units import Precision
 
-Precision = Literal["highest", "mixed"]
-_LAX_PRECISION = {
-    "highest": jax.lax.Precision.HIGHEST,
-    "mixed": jax.lax.Precision.DEFAULT,
-}
 # A running sum of m equal terms can be wrong by m/3 machine epsilons, so a long sum is
 # split into blocks. XLA's CPU kernels keep one running sum for a product of up to three
 # columns, which therefore needs short blocks. Wider products restart their sums every
@@ -67,7 +62,8 @@ def skew(matrix: Array) -> Array:
 
 
 def _product(axes: str, left: Array, right: Array, precision: Precision) -> Array:
-    return jnp.einsum(axes, left, right, precision=_LAX_PRECISION[precision])
+    asked = matrix_units.lax_precision(right.dtype, precision)
+    return jnp.einsum(axes, left, right, precision=asked)
 
 
 def matmul(left: Array, right: Array, precision: Precision = "highest") -> Array:
@@ -146,6 +142,17 @@ def safe_sqrt(values: Array) -> Array:
 def norm(matrix: Array) -> Array:
     """The Frobenius norm of each matrix, differentiable at zero."""
     return safe_sqrt(squared_norm(matrix))
+
+
+def spectral_bound(hermitian: Array, precision: Precision) -> Array:
+    """An upper bound on the spectral norm, which is at most p^¼ times too large.
+
+    It bounds the square, by its Frobenius norm or its 1-norm. The first is tight at
+    rank one, and the second for a multiple of the identity.
+    """
+    square = matmul(hermitian, hermitian, precision)
+    one_norm = jnp.max(jnp.sum(jnp.abs(square), axis=-1), axis=-1)
+    return jnp.sqrt(jnp.minimum(norm(square), one_norm))
 
 
 def largest_entry(matrix: Array) -> Array:

@@ -1,6 +1,7 @@
 """Hints to XLA. Nothing here changes a result by more than rounding.
 
-The thresholds come from `benchmarks.step`, on x86 processors.
+The thresholds come from `benchmarks.step`, on x86 processors. `benchmarks.hints` shows
+what is lost without each hint that hides something from the compiler.
 """
 
 import functools
@@ -87,8 +88,7 @@ def computed_once(value: Array) -> Array:
 def runtime_index(index: int) -> Array:
     """An integer whose value XLA does not know when it compiles.
 
-    Kernels that differ only in such an index are compiled once, and a branch on one is
-    not optimised away.
+    Kernels that differ only in such an index are compiled once.
     """
     return jax.lax.optimization_barrier(np.array([index, -1], np.int32))[0]
 
@@ -115,7 +115,7 @@ def after_branch(earlier: Any, function: Callable[[Any], Any], arguments: Any) -
     def never_taken(_: Any) -> Any:
         return jax.tree.map(jnp.zeros_like, types)
 
-    always = runtime_index(0) == 0
+    always = jax.lax.optimization_barrier(np.True_)
     if arrays := jax.tree.leaves(earlier):
         always |= min(arrays, key=jnp.size).ravel()[0] == 0
     return earlier, jax.lax.cond(always, function, never_taken, arguments)

@@ -4,7 +4,9 @@ The convolution is BCOP's (Li and others, arXiv 1911.00937). For an orthonormal 
 matrix U, P = UUᵀ is a projector, and the two-tap filter [P, I − P] is an orthogonal
 operator. The kernel is the convolution of such filters along each axis, and of one
 orthonormal matrix that changes the number of channels. A stride first moves each block
-of pixels into the channels, which only permutes the input.
+of pixels into the channels, which only permutes the input. Where the stride does not
+divide the kernel's size, filters on single pixels come first and make up the rest, as
+in AOC (Boissin and others, arXiv 2501.07930).
 """
 
 import math
@@ -16,132 +18,215 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
 
 from stiefax._base import checks, linalg
 from stiefax._base.linalg import matmul
+from stiefax._step import orthogonalize
 
 Padding = Literal["CIRCULAR", "SAME", "VALID"]
+Shape = tuple[int, ...]
 # The names of the constrained parameters. `lipschitz.MASK` selects by their suffix.
 MATRIX, PROJECTORS = "matrix_orthonormal", "projectors_orthonormal"
+PIXEL_MATRIX, PIXEL_PROJECTORS = "pixel_" + MATRIX, "pixel_" + PROJECTORS
 
 
 class Convolution(NamedTuple):
-    """A convolution's options, checked, with one size and one stride for each axis."""
+    """A convolution's options, checked, under the names that Flax's `Conv` has."""
 
-    kernel_size: tuple[int, ...]
-    strides: tuple[int, ...]
+    kernel_size: Shape
+    strides: Shape
     padding: Padding
+    kernel_dilation: Shape
+    feature_group_count: int
 
     @classmethod
-    def of(
-        cls,
-        kernel_size: int | Sequence[int],
-        strides: int | Sequence[int],
-        padding: Any,
-    ) -> "Convolution":
-        checks.choice("padding", padding, "CIRCULAR", "SAME", "VALID")
-        sizes = _for_each_axis("kernel_size", kernel_size, 2)
-        steps = _for_each_axis("strides", strides, len(sizes))
-        if len(steps) != len(sizes) or any(np.mod(sizes, steps)):
+    def of(cls, layer: Any) -> "Convolution":
+        """From a layer that has the options as attributes."""
+        checks.choice("padding", layer.padding, "CIRCULAR", "SAME", "VALID")
+        checks.count("feature_group_count", layer.feature_group_count)
+        rank = len(layer.kernel_size) if isinstance(layer.kernel_size, Sequence) else 2
+        sizes, strides, dilations = (
+            _for_each_axis(name, getattr(layer, name), rank)
+            for name in ("kernel_size", "strides", "kernel_dilation")
+        )
+        if any(np.less(sizes, strides)) or any(np.gcd(dilations, strides) > 1):
             raise ValueError(
-                f"strides={strides} does not divide kernel_size={kernel_size}, as an "
-                "orthogonal convolution needs. Give each axis a kernel size that is a "
-                "multiple of its stride, such as 4 for a stride of 2."
+                f"With kernel_size={sizes}, strides={strides} and kernel_dilation="
+                f"{dilations} some pixels are never read, so the convolution cannot be "
+                "orthogonal. Give each axis a kernel size of at least its stride, and "
+                "a dilation that shares no factor with the stride."
             )
-        return cls(sizes, steps, padding)
+        return cls(sizes, strides, layer.padding, dilations, layer.feature_group_count)
 
     @property
-    def taps(self) -> list[int]:
-        """The kernel's size along each axis, in blocks of a stride."""
-        return [size // step for size, step in zip(*self[:2], strict=True)]
+    def filters(self) -> dict[str, list[int]]:
+        """The number of two-tap filters along each axis, on blocks and on pixels."""
+        blocks, pixels = np.divmod(self.kernel_size, self.strides)
+        return {PROJECTORS: (blocks - 1).tolist(), PIXEL_PROJECTORS: pixels.tolist()}
 
-    def shapes(self, inputs: int, features: int) -> dict[str, tuple[int, ...]]:
-        """The shapes of the constrained parameters, by name."""
-        inputs *= math.prod(self.strides)
-        channels, filters = max(inputs, features), sum(self.taps) - len(self.taps)
-        shapes: dict[str, tuple[int, ...]] = {MATRIX: (inputs, features)}
-        # With one channel each projector is zero, and its filter only shifts.
-        if filters and channels > 1:
-            shapes[PROJECTORS] = filters, channels, channels // 2
-        return shapes
+    def shapes(self, inputs: int, features: int) -> dict[str, Shape]:
+        """The shapes of one group's constrained parameters, by name."""
+        groups, block = self.feature_group_count, math.prod(self.strides)
+        if inputs % groups or features % groups:
+            raise ValueError(
+                f"feature_group_count={groups} must divide the {inputs} input channels "
+                f"and the {features} output channels. Change one of them."
+            )
+        inputs, features = inputs // groups, features // groups
+        # Filters on pixels get as many channels as the output has room for.
+        has_pixel_filters = any(self.filters[PIXEL_PROJECTORS])
+        middle = max(inputs, features // block * has_pixel_filters)
+        shapes: dict[str, Shape] = {MATRIX: (middle * block, features)}
+        widths = {PROJECTORS: max(middle * block, features), PIXEL_PROJECTORS: middle}
+        for name, counts in self.filters.items():
+            # With one channel each projector is zero, and its filter only shifts.
+            if any(counts) and widths[name] > 1:
+                shapes[name] = sum(counts), widths[name], widths[name] // 2
+        return shapes | ({PIXEL_MATRIX: (inputs, middle)} if middle > inputs else {})
+
+    def cancelling(self, name: str, haar: Initializer) -> Initializer:
+        """Makes projectors in pairs P and I − P, whose filters leave a centre tap."""
+
+        def init(key: Array, shape: Shape, dtype: DTypeLike) -> Array:
+            _, channels, half = shape
+            halves = [index % 2 for each in self.filters[name] for index in range(each)]
+            if channels % 2 and any(halves) and max(self.strides) == 1:
+                raise ValueError(
+                    f"With {channels} channels the filters cannot cancel, so the layer "
+                    "cannot start as kernel_init's matrix. Make the larger number of "
+                    "channels even, or drop kernel_init."
+                )
+            basis = haar(key, (channels, 2 * half), dtype)
+            return jnp.stack(jnp.split(basis, 2, axis=1))[np.array(halves)]
+
+        return init  # type: ignore[return-value]
 
     def kernel(self, params: Mapping[str, Any]) -> Array:
         """The plain kernel `(*kernel_size, inputs, features)`, in at least float32."""
-        matrix, rank = linalg.widen(params[MATRIX]), len(self.strides)
+        matrices = {
+            name: linalg.widen(params[name]) for name in params if name != "bias"
+        }
+        if self.feature_group_count == 1:
+            return self._kernel_of_group(matrices)
+        kernels = jax.vmap(self._kernel_of_group, out_axes=-2)(matrices)
+        return kernels.reshape(*kernels.shape[:-2], -1)
+
+    def _kernel_of_group(self, params: Mapping[str, Array]) -> Array:
+        matrix, rank = params[MATRIX], len(self.strides)
         inputs, features = matrix.shape
-        # The filters act on the side with more channels. Here that is the last axis.
+        # The filters act on the side with more channels.
         kernel = jnp.expand_dims(
             matrix if inputs <= features else matrix.T, range(rank)
         )
-        axes = [axis for axis, taps in enumerate(self.taps) for _ in range(taps - 1)]
-        for index, axis in enumerate(axes):
-            projected = jnp.zeros_like(kernel)
-            if PROJECTORS in params:
-                basis = linalg.widen(params[PROJECTORS][index])
-                rows = kernel.reshape(-1, len(basis))
-                projected = matmul(matmul(rows, basis), basis.T).reshape(kernel.shape)
-            kernel = _pad(projected, axis, (0, 1)) + _pad(
-                kernel - projected, axis, (1, 0)
-            )
+        kernel = _filtered(kernel, params.get(PROJECTORS), self.filters[PROJECTORS])
         kernel = kernel if inputs <= features else kernel.mT
 
         # Move each block's pixels from the channels back beside their axes.
-        kernel = kernel.reshape(*self.taps, *self.strides, -1, features)
+        blocks = kernel.shape[:rank]
+        kernel = kernel.reshape(*blocks, *self.strides, -1, features)
         order = [axis + offset for axis in range(rank) for offset in (0, rank)]
         kernel = kernel.transpose(*order, 2 * rank, 2 * rank + 1)
-        return kernel.reshape(*self.kernel_size, -1, features)
+        kernel = kernel.reshape(*np.multiply(blocks, self.strides), -1, features)
 
-    def apply(self, params: Mapping[str, Any], inputs: Array) -> Array:
-        """What Flax's `Conv` computes with the plain kernel, at full precision."""
-        kernel, rank = self.kernel(params), len(self.strides)
+        counts = self.filters[PIXEL_PROJECTORS]
+        kernel = _filtered(kernel.mT, params.get(PIXEL_PROJECTORS), counts)
+        if PIXEL_MATRIX in params:
+            rows = matmul(kernel.reshape(-1, kernel.shape[-1]), params[PIXEL_MATRIX].T)
+            kernel = rows.reshape(*kernel.shape[:-1], -1)
+        return kernel.mT
+
+    def apply(self, layer: Any, params: Mapping[str, Any], inputs: Array) -> Array:
+        """What Flax's `Conv` computes with the plain kernel."""
+        rank, is_circular = len(self.strides), self.padding == "CIRCULAR"
+        if not isinstance(size := layer.kernel_size, Sequence) and inputs.ndim != 4:
+            raise ValueError(
+                f"The inputs have shape {inputs.shape}, for which kernel_size={size} "
+                f"has two readings. Write ({size},) for one spatial axis, or ({size}, "
+                f"{size}) for two."
+            )
         spatial = inputs.shape[-rank - 1 : -1]
-        if len(spatial) < rank or any(np.mod(spatial, self.strides)):
+        if len(spatial) < rank or (is_circular and any(np.mod(spatial, self.strides))):
             raise ValueError(
                 f"The inputs have shape {inputs.shape}, but need {rank} spatial axes "
                 f"before the channels, with sizes that the strides {self.strides} "
                 "divide. Pad or crop them, or change the strides."
             )
-        dtype = jnp.promote_types(inputs.dtype, kernel.dtype)
-        images = inputs.reshape(-1, *inputs.shape[-rank - 1 :]).astype(dtype)
-        if self.padding == "CIRCULAR":
-            margins = [((size - 1) // 2, size // 2) for size in self.kernel_size]
+        images, kernel = _promoted(layer, inputs, self.kernel(params))
+        images = images.reshape(-1, *inputs.shape[-rank - 1 :])
+        if is_circular:
+            spans = np.multiply(np.subtract(self.kernel_size, 1), self.kernel_dilation)
+            margins = [(span // 2, span - span // 2) for span in spans.tolist()]
             images = jnp.pad(images, [(0, 0), *margins, (0, 0)], "wrap")
         channels_last = 0, rank + 1, *range(1, rank + 1)
         outputs = jax.lax.conv_general_dilated(
             images,
-            kernel.astype(dtype),
+            kernel,
             self.strides,
             "SAME" if self.padding == "SAME" else "VALID",
+            rhs_dilation=self.kernel_dilation,
             dimension_numbers=jax.lax.ConvDimensionNumbers(
                 channels_last, (rank + 1, rank, *range(rank)), channels_last
             ),
-            precision="highest",
+            feature_group_count=self.feature_group_count,
+            precision=layer.precision,
         )
         outputs = outputs.reshape(*inputs.shape[: -rank - 1], *outputs.shape[1:])
-        return _add_bias(params, outputs)
+        return _add_bias(layer, params, outputs)
 
 
-def dense(params: Mapping[str, Any], inputs: Array) -> Array:
-    matrix = linalg.widen(params[MATRIX])
-    return _add_bias(params, jnp.matmul(inputs, matrix, precision="highest"))
+def dense(layer: Any, params: Mapping[str, Any], inputs: Array) -> Array:
+    inputs, matrix = _promoted(layer, inputs, linalg.widen(params[MATRIX]))
+    return _add_bias(
+        layer, params, jnp.matmul(inputs, matrix, precision=layer.precision)
+    )
 
 
-def norm_bound(name: str, matrices: Any) -> float:
-    """A bound on the operator norm that one constrained parameter gives, at least 1."""
-    matrices = np.asarray(matrices).astype(np.complex128)
-    if not np.isfinite(matrices).all():
-        return math.inf
-    norms = np.linalg.svd(matrices, compute_uv=False)[..., 0]
-    if name == PROJECTORS:
-        # At the frequency z, an eigenvalue λ ≥ 0 of P has the gain |λ + z(1 − λ)|. That
-        # is at most 1 for λ ≤ 1, and 2λ − 1 beyond.
-        norms = 2 * norms**2 - 1
-    return float(np.prod(np.maximum(norms, 1)))
+def other_init(
+    kernel_init: Initializer | None,
+    options: Convolution | None,
+    name: str,
+    haar: Initializer,
+) -> Initializer:
+    """The initialiser of a constrained parameter that `kernel_init` does not make."""
+    if options is None or kernel_init is None or name not in options.filters:
+        return haar
+    return options.cancelling(name, haar)
 
 
-def _for_each_axis(name: str, value: Any, rank: int) -> tuple[int, ...]:
+def nearest(matrix: Array) -> Array:
+    """The polar factor of a tall or a wide matrix, in its own dtype."""
+    if matrix.shape[0] < matrix.shape[1]:
+        return nearest(matrix.T).T
+    return orthogonalize.nearest(matrix).astype(matrix.dtype)
+
+
+def require_real(dtype: DTypeLike) -> None:
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(
+            f"param_dtype={jnp.dtype(dtype).name} is not real, and an orthogonal "
+            "convolution's parameters are. Use jnp.float32, with the real and "
+            "imaginary parts of a complex signal as channels."
+        )
+
+
+def _filtered(kernel: Array, bases: Array | None, counts: Sequence[int]) -> Array:
+    """The kernel, convolved with two-tap filters on the channels of its last axis."""
+    axes = [axis for axis, count in enumerate(counts) for _ in range(count)]
+    for index, axis in enumerate(axes):
+        projected = jnp.zeros_like(kernel)
+        if bases is not None:
+            basis = bases[index]
+            rows = kernel.reshape(-1, len(basis))
+            projected = matmul(matmul(rows, basis), basis.T).reshape(kernel.shape)
+        kernel = _pad(projected, axis, (0, 1)) + _pad(kernel - projected, axis, (1, 0))
+    return kernel
+
+
+def _for_each_axis(name: str, value: Any, rank: int) -> Shape:
     values = tuple(value) if isinstance(value, Sequence) else (value,) * rank
-    if not values or not all(
+    if not 0 < len(values) == rank or not all(
         isinstance(x, numbers.Integral) and int(x) > 0 for x in values
     ):
         raise ValueError(
@@ -157,7 +242,13 @@ def _pad(kernel: Array, axis: int, widths: tuple[int, int]) -> Array:
     )
 
 
-def _add_bias(params: Mapping[str, Any], outputs: Array) -> Array:
+def _promoted(layer: Any, inputs: Array, kernel: Array) -> tuple[Array, Array]:
+    dtype = jnp.result_type(inputs, kernel) if layer.dtype is None else layer.dtype
+    return jnp.asarray(inputs, dtype), kernel.astype(dtype)
+
+
+def _add_bias(layer: Any, params: Mapping[str, Any], outputs: Array) -> Array:
     if "bias" not in params:
         return outputs
-    return outputs + jax.lax.broadcast_to_rank(params["bias"], outputs.ndim)
+    bias = params["bias"] if layer.dtype is None else params["bias"].astype(layer.dtype)
+    return outputs + jax.lax.broadcast_to_rank(bias, outputs.ndim)

@@ -6,7 +6,7 @@ one stack of everything needs scratch of several models. So the leaves are cut i
 chunks, which are made to run one after another.
 
 - An accelerator gets a few large chunks.
-- A CPU gets many small ones, which stay in its cache.
+- A CPU gets many small ones, which reuse the same memory.
 - On a mesh, each device steps whole matrices of a chunk: see `owners`.
 """
 
@@ -33,9 +33,9 @@ Function = Callable[[Any, Arguments], Any]
 _CHUNKS = 4
 # Below this size a chunk's memory is negligible, and the cost of its kernels is not.
 _LEAST_CHUNK_BYTES = 2**20
-# The scratch of a CPU's chunk then fits a last-level cache, and stays below the 32 MiB
-# above which glibc maps fresh pages for every call. Smaller chunks only compile longer.
-_MOST_CPU_CHUNK_BYTES = 2**21
+# The scratch of a CPU's chunk then stays below the 32 MiB above which glibc maps fresh
+# pages for every call. Smaller chunks are no faster, and each one has to be compiled.
+_MOST_CPU_CHUNK_BYTES = 2**22
 
 
 def map_leaves(
@@ -61,8 +61,9 @@ def map_leaves(
         for group, owned in zip(grouped, use_owners, strict=True):
             run_chunk = functools.partial(_run_chunk, function, owned, shared)
             for chunk in _chunks(group, most_bytes, owned):
-                previous, results = run_after(previous, run_chunk, chunk)
-                finished, previous = finished + previous, results
+                previous, stacked = run_after(previous, run_chunk, chunk)
+                finished += previous
+                previous = _unstack(stacked, chunk, owned)
         return finished + previous
 
     def run(grouped: list[list[Arguments]], shared: Any) -> list[Any]:
@@ -110,17 +111,25 @@ def _chunks(
     return [group[start : start + length] for start in range(0, len(group), length)]
 
 
+def _is_stacked(chunk: list[Arguments], owned: bool) -> bool:
+    return owned or len(chunk) > 1
+
+
 # Under `jit`, chunks of one shape are traced once.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run_chunk(
     function: Function, owned: bool, shared: Any, chunk: list[Arguments]
-) -> list[Any]:
-    if len(chunk) == 1 and not owned:
-        return [function(shared, *chunk)]
+) -> Any:
+    if not _is_stacked(chunk, owned):
+        return function(shared, *chunk)
     stacked = jax.tree.map(lambda *each: jnp.stack(each), *chunk)
-    stacked = (
-        owners.run(function, shared, stacked) if owned else function(shared, stacked)
-    )
+    return owners.run(function, shared, stacked) if owned else function(shared, stacked)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _unstack(stacked: Any, chunk: list[Arguments], owned: bool) -> list[Any]:
+    if not _is_stacked(chunk, owned):
+        return [stacked]
     return [
         _take(stacked, xla.runtime_index(index), arrays[0])
         for index, arrays in enumerate(chunk)

@@ -5,7 +5,7 @@ import optax
 from jax.typing import ArrayLike
 
 from stiefax._base import checks
-from stiefax._base.linalg import Precision
+from stiefax._base.matrix_units import Precision
 from stiefax._optim import rules, transformations
 from stiefax._step.retraction import Retraction
 from stiefax._step.retractions import Kind
@@ -19,14 +19,15 @@ MUON_EPS = np.float32(1e-8)
 
 
 def project_to_skew(
-    metric: Metric = "euclidean", *, precision: Precision = "highest"
+    metric: Metric = "euclidean", *, precision: Precision = "mixed"
 ) -> optax.GradientTransformationExtraArgs:
     """Turns each gradient G into the tangent vector WX of its skew generator W.
 
     Args:
       metric: `"euclidean"` gives G − X sym(XᴴG), the orthogonal projection.
         `"canonical"` gives G − XGᴴX, which is twice that for square X.
-      precision: `"highest"`, or `"mixed"` to use an accelerator's fast matrix units.
+      precision: `"mixed"` follows `jax_default_matmul_precision`, so it uses an
+        accelerator's matrix units. `"highest"` rounds no operand.
 
     Examples:
       >>> import jax.numpy as jnp, stiefax
@@ -41,7 +42,7 @@ def project_to_skew(
 
 
 def tangent_momentum(
-    decay: ArrayLike, nesterov: bool = False, *, precision: Precision = "highest"
+    decay: ArrayLike, nesterov: bool = False, *, precision: Precision = "mixed"
 ) -> optax.GradientTransformationExtraArgs:
     """Keeps momentum in the tangent space: M ← π(decay·M + G).
 
@@ -70,7 +71,7 @@ def scale_by_tangent_adam(
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
     *,
-    precision: Precision = "highest",
+    precision: Precision = "mixed",
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with tangent momentum, and one second moment for each matrix.
 
@@ -101,7 +102,7 @@ def scale_by_tangent_muon(
     *,
     steps: int = 8,
     eps: ArrayLike = MUON_EPS,
-    precision: Precision = "highest",
+    precision: Precision = "mixed",
 ) -> optax.GradientTransformationExtraArgs:
     """Tangent momentum M, and then the steepest direction in the spectral norm.
 
@@ -136,7 +137,7 @@ def cayley_retraction(
     iterations: int | None = None,
     method: Method = "iterative",
     repair: bool = True,
-    precision: Precision = "highest",
+    precision: Precision = "mixed",
 ) -> optax.GradientTransformationExtraArgs:
     """Turns each step D into Y − X, where Y = cay(W/2)X lies on the manifold.
 
@@ -151,8 +152,9 @@ def cayley_retraction(
         number s gives the iterate Yₛ of Li et al., which is not exactly orthonormal.
       method: `"iterative"` uses matrix products only; `"solve"` a p×p solve.
       repair: whether each step also removes the drift that it finds.
-      precision: `"highest"`, or `"mixed"` to run all but the repair's Gram matrix on
-        an accelerator's fast matrix units.
+      precision: as in `project_to_skew`. The result is on the manifold with either,
+        since its Gram matrix is always exact. So is every product of a step that
+        does not correct itself: with `iterations`, `"solve"` or `repair=False`.
 
     Examples:
       >>> import jax.numpy as jnp, optax, stiefax
@@ -171,7 +173,7 @@ def retraction(
     kind: Kind = "cayley",
     *,
     max_step: ArrayLike = 1.0,
-    precision: Precision = "highest",
+    precision: Precision = "mixed",
 ) -> optax.GradientTransformationExtraArgs:
     """Turns each step into Y − X, where Y is a retraction of its tangent part D.
 

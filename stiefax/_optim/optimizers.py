@@ -4,7 +4,7 @@ import optax
 from jax.typing import ArrayLike
 
 from stiefax._base import checks
-from stiefax._base.linalg import Precision
+from stiefax._base.matrix_units import Precision
 from stiefax._optim import rules, transformations
 from stiefax._optim.blocks import MUON_EPS
 from stiefax._step.retraction import Retraction
@@ -19,7 +19,7 @@ def cayley_sgd(
     metric: Metric = "euclidean",
     max_step: ArrayLike = 1.0,
     iterations: int | None = None,
-    precision: Precision = "highest",
+    precision: Precision = "mixed",
 ) -> optax.GradientTransformationExtraArgs:
     """Gradient descent, with optional momentum, that keeps every leaf orthonormal.
 
@@ -47,13 +47,13 @@ def cayley_sgd(
       -1.000
     """
     checks.metric(metric)
-    rule: rules.Rule = rules.Projection(metric, precision)
+    retraction = Retraction("cayley", max_step, iterations, precision=precision)
+    rule: rules.Rule = rules.Projection(metric, retraction.products)
     if momentum is not None:
         checks.momentum("momentum", momentum, nesterov)
-        rule = rules.Momentum(momentum, nesterov, precision, metric)
+        rule = rules.Momentum(momentum, nesterov, retraction.products, metric)
     elif nesterov:
         raise ValueError("nesterov=True needs momentum. Give one, such as 0.9.")
-    retraction = Retraction("cayley", max_step, iterations, precision=precision)
     # The chain starts with `project_to_skew`, whose work the rule does too.
     return transformations.fused(rule, learning_rate, retraction, stateless_blocks=1)
 
@@ -66,7 +66,7 @@ def cayley_adam(
     *,
     max_step: ArrayLike = 1.0,
     iterations: int | None = None,
-    precision: Precision = "highest",
+    precision: Precision = "mixed",
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with one step size for each matrix, which stays orthonormal.
 
@@ -91,8 +91,8 @@ def cayley_adam(
       True
     """
     checks.adam(b1, b2, eps)
-    rule = rules.Adam(b1, b2, eps, precision)
     retraction = Retraction("cayley", max_step, iterations, precision=precision)
+    rule = rules.Adam(b1, b2, eps, retraction.products)
     return transformations.fused(rule, learning_rate, retraction)
 
 
@@ -104,7 +104,7 @@ def cayley_muon(
     steps: int = 8,
     eps: ArrayLike = MUON_EPS,
     max_step: ArrayLike = 1.0,
-    precision: Precision = "highest",
+    precision: Precision = "mixed",
 ) -> optax.GradientTransformationExtraArgs:
     """Muon on the manifold: steepest descent in the spectral norm, with momentum.
 

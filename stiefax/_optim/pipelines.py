@@ -7,7 +7,7 @@ import optax
 from jax.typing import ArrayLike
 
 from stiefax._base import checks, leaf_checks, trees
-from stiefax._base.linalg import Precision
+from stiefax._base.matrix_units import Precision
 from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise, masks, parts
 from stiefax._leaves.masks import Mask
@@ -24,7 +24,7 @@ def on_manifold(
     metric: Metric = "euclidean",
     max_step: ArrayLike = 1.0,
     iterations: int | None = None,
-    precision: Precision = "highest",
+    precision: Precision = "mixed",
     retraction: Kind = "cayley",
 ) -> optax.GradientTransformationExtraArgs:
     """Runs any Optax optimiser, or a whole pipeline, and retracts its steps last.
@@ -57,7 +57,7 @@ def on_manifold(
     options = Retraction(retraction, max_step, iterations, precision=precision)
     final = transformations.last_block(options)
     projection = rules.Projection(metric, precision)
-    given_step = rules.GivenStep(max_step, precision)
+    given_step = rules.GivenStep(max_step, options.products)
 
     def read(params: PyTree) -> parts.ResolvedLayouts:
         return masks.resolve(mask, params) if jax.tree.leaves(params) else {}

@@ -12,7 +12,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from stiefax._base import linalg
-from stiefax._base.linalg import Precision, matmul, scale
+from stiefax._base.linalg import matmul, scale
+from stiefax._base.matrix_units import Precision
 from stiefax._leaves.roles import Role
 from stiefax._optim.states import ScaleByTangentAdamState, TangentMomentumState
 from stiefax._step import muon
@@ -41,9 +42,6 @@ class Proposal(NamedTuple):
 
 class Rule(Protocol):
     """A named tuple of hyperparameters, which is called on a batch of tall matrices."""
-
-    @property
-    def precision(self) -> Precision: ...
 
     @property
     def roles(self) -> Any:
@@ -171,7 +169,7 @@ class GivenStep(NamedTuple):
 
     def __call__(self, point: Array, step: Array, state: Any, _: Any) -> Proposal:
         tangent = decompose(point, step, precision=self.precision)
-        if tangent.complement is None or self.max_step is None:
+        if linalg.is_square(point) or self.max_step is None:
             return Proposal(tangent, state)
         largest = linalg.largest_entry(tangent.normal)
         normal = scale(1 / largest, tangent.normal)

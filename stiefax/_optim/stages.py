@@ -65,7 +65,7 @@ def _direction_of_leaf(
     retraction: Retraction | None,
 ) -> tuple[Array, Any, Start]:
     if retraction is None:
-        tolerance = repair.tolerance(leaf, rule.precision)
+        tolerance = repair.tolerance(leaf)
         start = Start(*repair.reorthonormalize(linalg.widen(leaf), tolerance))
     else:
         start = _start_of_leaf(leaf, retraction_state, retraction)

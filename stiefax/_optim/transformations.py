@@ -35,7 +35,7 @@ def last_block(retraction: Retraction) -> optax.GradientTransformationExtraArgs:
     checks.retraction(*retraction[:4])
     checks.choice("repair", retraction.repair, False, True)
     checks.precision(retraction.precision)
-    rule = rules.GivenStep(retraction.max_step, retraction.precision)
+    rule = rules.GivenStep(retraction.max_step, retraction.products)
 
     def init(params: PyTree) -> states.CayleyRetractionState:
         states.warn_if_off_manifold(leafwise.matrices(params), retraction.repair)

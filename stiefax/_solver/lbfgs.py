@@ -186,6 +186,6 @@ def _update(
 
 def _restore(point: Array) -> tuple[Array, Array]:
     """The polar factor of each disturbed matrix, and which ones those are."""
-    tolerance = repair.tolerance(point, "highest")
+    tolerance = repair.tolerance(point)
     restored, drift = repair.reorthonormalize(point, tolerance)
     return restored, drift > tolerance

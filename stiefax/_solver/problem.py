@@ -136,9 +136,8 @@ class Problem:
 
 
 def _skew_part_and_rest(point: Array, direction: Array) -> tuple[Array, Array]:
-    _, skew, complement, _ = tangent.decompose(point, direction)
-    rest = jnp.zeros_like(point) if complement is None else complement
-    return linalg.matmul(point, skew), rest
+    found = tangent.decompose(point, direction)
+    return linalg.matmul(point, found.skew), tangent.complement(point, found)
 
 
 def replaced(vector: Vector, stacks: dict[Any, Array]) -> Vector:

@@ -14,7 +14,8 @@ from jax import Array
 
 from stiefax._base import linalg, xla
 from stiefax._base.linalg import norm_at_any_scale
-from stiefax._step.tangent import NORMAL_ROUNDING_EPSILONS, Tangent
+from stiefax._base.matrix_units import Precision
+from stiefax._step.tangent import Tangent, noise_share
 
 
 class Prescaling(NamedTuple):
@@ -39,14 +40,16 @@ class Prescaling(NamedTuple):
     normal_size: Array
 
 
-def prescale(tangent: Tangent, rate: Array, cap: Array) -> Prescaling:
+def prescale(
+    tangent: Tangent, rate: Array, cap: Array, precision: Precision
+) -> Prescaling:
     tangent = jax.lax.stop_gradient(tangent)
     length = norm_at_any_scale(tangent.vector)
-    is_square = tangent.complement is None
+    is_square = linalg.is_square(tangent.vector)
     normal = jnp.zeros_like(length) if is_square else norm_at_any_scale(tangent.normal)
     # A tangent vector below its own rounding error is treated as that long. Otherwise
     # the prescaling would magnify the error into a step.
-    rounding = NORMAL_ROUNDING_EPSILONS * linalg.epsilon(length) * normal
+    rounding = noise_share(tangent.vector, precision) * normal
     # With p singular values, the size lies between ‖D‖_F/p^¼ and ‖D‖_F.
     least = jnp.maximum(length / tangent.skew.shape[-1] ** 0.25, rounding)
     greatest = jnp.maximum(length, rounding)
@@ -73,7 +76,7 @@ def limit(prescaling: Prescaling, squared_size: Array) -> tuple[Array, Array, Ar
       The factor k from the prescaled step to the final one, the final step's size,
       and whether the cap shortened it.
     """
-    size = linalg.safe_sqrt(squared_size)
+    size = linalg.safe_sqrt(xla.computed_once(squared_size))
     # The bounds only correct rounding errors, so they stay out of the derivative.
     bounded = jnp.clip(size, prescaling.least_size, prescaling.greatest_size)
     size += jax.lax.stop_gradient(bounded - size)

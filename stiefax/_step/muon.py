@@ -16,8 +16,10 @@ from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
 from stiefax._base import linalg
-from stiefax._base.linalg import Precision, adjoint, inner, matmul, scale
-from stiefax._step.tangent import NORMAL_ROUNDING_EPSILONS, Tangent, decompose
+from stiefax._base.linalg import adjoint, inner, matmul, scale
+from stiefax._base.matrix_units import Precision
+from stiefax._step import tangent
+from stiefax._step.tangent import Tangent, decompose
 
 # Row (a, b, c) is the polynomial ax + bx³ + cx⁵ whose minimum over [least, 1.05] is
 # highest while its maximum stays at 1, found by a linear program. The margin above 1
@@ -46,57 +48,57 @@ def steepest(
 ) -> Tangent:
     """The tangent vector of spectral norm 1 that is best aligned with the momentum."""
     # The iteration needs singular values of at most 1, and ‖K‖_F ≤ ‖M‖_F.
-    length = linalg.norm_at_any_scale(momentum.vector)
+    is_square = linalg.is_square(point)
+    length = linalg.norm_at_any_scale(momentum.skew if is_square else momentum.vector)
     # Below this, entries that matter underflow, and the length is no longer a bound.
     limits = jnp.finfo(length.dtype)
     eps = jnp.maximum(linalg.real_scalar(eps, point), limits.tiny / limits.eps)
     # The rounding error of a removed normal component is no direction to follow.
     normal = linalg.norm_at_any_scale(momentum.normal)
-    is_rounding = length <= NORMAL_ROUNDING_EPSILONS * linalg.epsilon(length) * normal
+    is_rounding = length <= tangent.noise_share(point, precision) * normal
     unit = jnp.where(is_rounding, 0, 1 / jnp.where(is_rounding, 1, length + eps))
     momentum = momentum.scaled(unit)
 
     rows, columns = point.shape[-2:]
-    if momentum.complement is None:
+    if is_square:
         skew = _sign(momentum.skew, steps, precision)
-        return Tangent(matmul(point, skew, precision), skew, None, linalg.sym(skew))
+        return Tangent(matmul(point, skew, precision), skew, linalg.sym(skew))
     if rows < 2 * columns:
-        generator = linalg.skew(matmul(momentum.vector, adjoint(point)))
+        generator = linalg.skew(matmul(momentum.vector, adjoint(point), precision))
         direction = matmul(_sign(generator, steps, precision), point, precision)
         return decompose(point, direction, precision=precision)
-    return _in_subspace(point, momentum.skew, momentum.complement, steps, precision)
+    return _in_subspace(point, momentum, steps, precision)
 
 
 def _in_subspace(
-    point: Array,
-    skew: Array,
-    complement: Array,
-    steps: int | Array,
-    precision: Precision,
+    point: Array, momentum: Tangent, steps: int | Array, precision: Precision
 ) -> Tangent:
     """sign(K)X, computed in the 2p-dimensional span of X and B."""
     # Cholesky QR twice: one Gram matrix alone would lose B's small singular values.
-    first, inverse = _cholesky_factor(complement)
-    basis = matmul(complement, inverse)
-    basis -= matmul(point, inner(point, basis))
-    second, inverse = _cholesky_factor(basis)
+    outside = tangent.complement(point, momentum, precision)
+    first, inverse = _cholesky_factor(outside, precision)
+    basis = matmul(outside, inverse, precision)
+    basis -= matmul(point, inner(point, basis, precision), precision)
+    second, inverse = _cholesky_factor(basis, precision)
 
-    half = matmul(second, first) / 2
-    generator = jnp.block([[skew, -adjoint(half)], [half, jnp.zeros_like(skew)]])
+    half = matmul(second, first, precision) / 2
+    generator = jnp.block(
+        [[momentum.skew, -adjoint(half)], [half, jnp.zeros_like(half)]]
+    )
     sign = _sign(generator, steps, precision)
     skew, of_basis = jnp.split(sign[..., : point.shape[-1]], 2, axis=-2)
-    of_basis = matmul(inverse, of_basis)
-    complement = matmul(basis, of_basis)
-    # If B has a low rank, `of_basis` is large, and the product above leaves as much
-    # rounding error along X as a normal component of that size would. Reporting it as
-    # one makes the retraction correct for it.
-    vector = matmul(point, skew, precision) + complement
-    return Tangent(vector, skew, complement, normal=of_basis)
+    outside = matmul(basis, matmul(inverse, of_basis, precision), precision)
+    # If B has a low rank, the product above magnifies the basis's rounding error along
+    # X, so that is removed once more.
+    along = inner(point, outside, precision)
+    vector = outside + matmul(point, skew - along, precision)
+    return Tangent(vector, skew, normal=linalg.sym(along))
 
 
-def _cholesky_factor(matrix: Array) -> tuple[Array, Array]:
+def _cholesky_factor(matrix: Array, precision: Precision) -> tuple[Array, Array]:
     """The R of QR and its inverse, as if tiny rows had been added to give full rank."""
-    gram = inner(matrix, matrix)
+    # Matrix units sum in float32, so this is the Gram matrix of the rounded operand.
+    gram = inner(matrix, matrix, precision)
     identity = jnp.broadcast_to(linalg.identity_like(gram), gram.shape)
     shift = _SHIFT_EPSILONS * linalg.epsilon(gram)
     triangle = adjoint(jnp.linalg.cholesky(gram + shift * identity))

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from stiefax._base import gram, linalg, xla
-from stiefax._base.linalg import Precision, adjoint, inner, matmul, norm, scale
+from stiefax._base import gram, linalg, matrix_units, xla
+from stiefax._base.linalg import adjoint, inner, matmul, norm, scale
+from stiefax._base.matrix_units import Precision
 from stiefax._step import orthogonalize
 
 # The drift is estimated along this many random directions. The estimate is then ten
@@ -22,21 +23,41 @@ _PROBES = 4
 # Steps leave a drift of about √p machine epsilons. A drift an order of magnitude above
 # that means that something else has moved the point.
 _DISTURBED_EPSILONS = 12
-# In mixed precision a step leaves up to 4·2⁻⁸ = 0.016 times its size (docs/hardware.md)
-# in each direction. The next step removes it, so a few times that is no disturbance.
-_MIXED_DRIFT = 0.05
+# The error that a step may leave beside that of its Gram matrix, in machine epsilons.
+# In float32 it is 1.9e-6, and the Gram matrix's is up to 2.5e-6, of the promised 5e-6.
+_ALLOWED_EPSILONS = 16
 
 # The iteration's number, which matrices are still active, the points, and one more
 # array that each loop uses in its own way.
 _Carry = tuple[int, Array, Array, Array]
 
 
-def tolerance(leaf: Array, precision: Precision) -> float:
+def tolerance(leaf: Array) -> float:
     """The largest drift that rounding explains, for a leaf of this shape and dtype."""
     # A half-precision leaf is an accurate point that was rounded once.
     epsilons = 1 if linalg.is_half(leaf.dtype) else _DISTURBED_EPSILONS
-    rounding = epsilons * linalg.epsilon(leaf) * leaf.shape[-1] ** 0.5
-    return rounding if precision == "highest" else max(rounding, _MIXED_DRIFT)
+    return epsilons * linalg.epsilon(leaf) * leaf.shape[-1] ** 0.5
+
+
+def needs_correction(
+    factor: Array, length: Array, normal: Array, roundoff: float
+) -> Array:
+    """Whether a step may have left too much of the error in X + D.
+
+    Args:
+      factor: by which the step was shortened after H had been measured.
+      length: a bound on the step's spectral norm.
+      normal: the same for the normal component that its projection removed.
+      roundoff: the u of its products.
+    """
+    # Three things keep a share of the error: shortening the step, which scaled H as
+    # well; the higher-order terms of a long step; and a large normal component, whose
+    # projection was inexact in proportion to the drift.
+    kept = jnp.maximum(1 - factor**2, length * jnp.maximum(1, normal / 2))
+    # The error is the drift of X, which this test holds to twice the allowance, and
+    # what rounded operands put into D.
+    allowed = _ALLOWED_EPSILONS * linalg.epsilon(kept)
+    return kept * (2 * allowed + roundoff * (length + normal)) > allowed
 
 
 def reorthonormalize(point: Array, tolerance: float) -> tuple[Array, Array]:
@@ -69,7 +90,7 @@ def add_and_correct(
         point += change
         error = jnp.where(active[..., None, None], gram.error(point), 0)
         change = matmul(point, error / -2, precision)
-        return count + 1, _needs_another_iteration(error), point, change
+        return count + 1, _needs_another_iteration(error, precision), point, change
 
     _, _, point, change = jax.lax.while_loop(
         _unfinished, iterate, (0, chosen, point, change)
@@ -115,9 +136,11 @@ def _unfinished(carry: _Carry) -> Array:
     return jnp.any(active) & (count < 4 * jnp.finfo(point.dtype).nmant)
 
 
-def _needs_another_iteration(error: Array) -> Array:
-    """An iteration leaves ¾ of the error's square. For NaN the answer is no."""
-    return linalg.squared_norm(error) > linalg.epsilon(error)
+def _needs_another_iteration(error: Array, precision: Precision = "highest") -> Array:
+    """An iteration leaves ¾ of the error's square, and u of the error. NaN gives no."""
+    roundoff = matrix_units.unit_roundoff(error.dtype, precision)
+    size, epsilon = norm(error), linalg.epsilon(error)
+    return size * (size + roundoff / (_ALLOWED_EPSILONS / 2)) > epsilon
 
 
 @jax.custom_jvp

@@ -7,15 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from stiefax._base import gram, linalg
-from stiefax._base.linalg import Precision, inner, norm, scale
+from stiefax._base import gram, linalg, matrix_units
+from stiefax._base.linalg import inner, norm, scale
+from stiefax._base.matrix_units import Precision
 from stiefax._step import cap, repair, retractions
 from stiefax._step.retractions import cayley
 from stiefax._step.tangent import Tangent
-
-# If a step keeps at most half of the orthogonality error that it found, the error stays
-# below twice the rounding of one step, however long the run is.
-_MOST_DRIFT_KEPT = 0.5
 
 
 class Start(NamedTuple):
@@ -41,18 +38,23 @@ class Retraction(NamedTuple):
     iterations: int | None = None
     method: cayley.Method = "iterative"
     repair: bool = True
-    precision: Precision = "highest"
+    precision: Precision = "mixed"
 
     @property
     def _removes_drift(self) -> bool:
         """Whether the step itself corrects rounding errors, as the default does."""
         return self.iterations is None and self.method == "iterative" and self.repair
 
+    @property
+    def products(self) -> Precision:
+        """The precision of a step's products. Only a corrected step may round them."""
+        return self.precision if self._removes_drift else "highest"
+
     def start(self, point: Array) -> Start:
         """The point at which to project the gradient, and from which to step."""
         if not self.repair:
             return Start(point, norm(gram.error(point)))
-        allowed = repair.tolerance(point, self.precision) if self._removes_drift else 0
+        allowed = repair.tolerance(point) if self._removes_drift else 0
         return Start(*repair.reorthonormalize(point, allowed))
 
     def step(self, point: Array, tangent: Tangent, rate: ArrayLike) -> Step:
@@ -67,7 +69,7 @@ class Retraction(NamedTuple):
         if self.method == "iterative":
             # A traced `max_step` could not be checked when it was given.
             max_step = jnp.clip(max_step, 0, 1)
-        prescaling = cap.prescale(tangent, rate, max_step)
+        prescaling = cap.prescale(tangent, rate, max_step, self.products)
         take = self._corrected_step if self._removes_drift else self._bare_step
         return take(point, tangent, prescaling)
 
@@ -80,19 +82,26 @@ class Retraction(NamedTuple):
         squared_size = norm(gram_error) + linalg.epsilon(point)
         factor, size, capped = cap.limit(prescaling, squared_size)
 
-        change = retractions.DISPLACEMENTS[self.kind](
-            point,
-            tangent.scaled(factor * prescaling.rate),
-            scale(factor**2, gram_error),
-            self.precision,
-        )
+        step = tangent.scaled(factor * prescaling.rate)
+        gram_error = scale(factor**2, gram_error)
+        displacement = retractions.DISPLACEMENTS[self.kind]
+        change = displacement(point, step, gram_error, self.precision)
 
-        # Three things keep a share of the drift: shortening the step, which scaled
-        # the drift in H as well; the higher-order terms of a long step; and a large
-        # normal component, whose projection was inexact in proportion to the drift.
-        kept = jnp.maximum(1 - factor**2, size)
-        kept = jnp.maximum(kept, size * factor * prescaling.normal_size / 2)
-        needed = kept > _MOST_DRIFT_KEPT
+        def needs_correction(roundoff: float) -> Array:
+            length, normal = size, factor * prescaling.normal_size
+            if roundoff:
+                # Frobenius norms would send most steps of a wide matrix to a
+                # correction.
+                if not linalg.is_square(point):
+                    normal = linalg.spectral_bound(step.normal, "mixed")
+                # The rounded normal component can cancel as much of DᴴD in H.
+                squared = linalg.spectral_bound(gram_error, "mixed") + roundoff * normal
+                length = jnp.sqrt(squared)
+            return repair.needs_correction(factor, length, normal, roundoff)
+
+        needed = matrix_units.given_roundoff(
+            needs_correction, point.dtype, self.precision
+        )
         moved = repair.add_and_correct(point, change, needed, self.precision)
         return Step(moved, size, capped)
 
@@ -100,11 +109,11 @@ class Retraction(NamedTuple):
         self, point: Array, tangent: Tangent, prescaling: cap.Prescaling
     ) -> Step:
         prescaled = scale(prescaling.rate, tangent.vector)
-        squared_size = norm(inner(prescaled, prescaled, self.precision))
+        squared_size = norm(inner(prescaled, prescaled))
         factor, size, capped = cap.limit(prescaling, squared_size)
         step = tangent.scaled(factor * prescaling.rate)
         moved = point + cayley.bare_displacement(
-            point, step, self.precision, self.method, self.iterations
+            point, step, self.method, self.iterations
         )
         if self.method == "solve" and self.repair:
             # A long step makes the solve ill-conditioned, and its result inexact.

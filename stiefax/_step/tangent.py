@@ -3,34 +3,35 @@
 from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from stiefax._base import linalg
-from stiefax._base.linalg import Precision, inner, matmul
+from stiefax._base import linalg, matrix_units
+from stiefax._base.linalg import inner, matmul
+from stiefax._base.matrix_units import Precision
 
 Metric = Literal["euclidean", "canonical"]
 
 # Subtracting the normal component leaves its rounding error in the tangent vector. Two
 # products and a subtraction cost a few machine epsilons each, and this bounds the sum.
-NORMAL_ROUNDING_EPSILONS = 16
+_NORMAL_EPSILONS = 16
+# Matrix units also round the four operands of those products. This is twice their sum.
+_NORMAL_ROUNDOFFS = 8
 
 
 class Tangent(NamedTuple):
-    """The tangent vector π(Z) = XA + B. Under `jit`, unused fields are not computed.
+    """The tangent vector π(Z). Under `jit`, unused fields are not computed.
 
     Attributes:
       vector: π(Z).
       skew: A = skew(XᴴZ), which rotates the columns of X among themselves.
-      complement: B = Z − XXᴴZ, in the orthogonal complement of X's columns. It is
-        `None` for a square X, which has no complement.
       normal: sym(XᴴZ), the coordinates of the normal component that was removed. Its
         size tells how much rounding error the other fields hold.
     """
 
     vector: Array
     skew: Array
-    complement: Array | None
     normal: Array
 
     def scaled(self, factor: ArrayLike) -> "Tangent":
@@ -50,12 +51,25 @@ def decompose(
     removed = normal
     if metric == "canonical":
         skew, removed = 2 * skew, linalg.adjoint(coordinates)
-    rotation = matmul(point, skew, precision)
     if linalg.is_square(point):
         # XA needs no subtraction, so it is tangent however large the normal part was.
-        return Tangent(rotation, skew, None, normal)
-    vector = direction - matmul(point, removed, precision)
-    return Tangent(vector, skew, vector - rotation, normal)
+        return Tangent(matmul(point, skew, precision), skew, normal)
+    return Tangent(direction - matmul(point, removed, precision), skew, normal)
+
+
+def complement(
+    point: Array, tangent: Tangent, precision: Precision = "highest"
+) -> Array:
+    """The B of π(Z) = XA + B, which is orthogonal to the columns of X."""
+    if linalg.is_square(point):
+        return jnp.zeros_like(point)
+    return tangent.vector - matmul(point, tangent.skew, precision)
+
+
+def noise_share(point: Array, precision: Precision) -> ArrayLike:
+    """A projection's rounding error at most, over the normal component's norm."""
+    roundoff = matrix_units.unit_roundoff(point.dtype, precision)
+    return _NORMAL_EPSILONS * linalg.epsilon(point) + _NORMAL_ROUNDOFFS * roundoff
 
 
 def project(point: Array, direction: Array) -> Array:

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import json
+import re
 import sys
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 from benchmarks import accelerator, convergence, gpu_plan, moore_ablation, step
 from benchmarks.common import contenders, diversity, report
 from benchmarks.common.errors import spectral_error
-from benchmarks.common.runs import Runs
+from benchmarks.common.runs import Runs, code_digest
 from tests import oracle
 from tests.helpers import assert_close, python
 
@@ -23,6 +24,7 @@ pytestmark = pytest.mark.slow
     [
         ("step", ["--cases", "12x4+2*3x3", "--seconds", "0.01"], "temporaries"),
         ("convergence", [], "Procrustes"),
+        ("hints", [], "runtime_index"),
         ("iterations", [], "with repair"),
         ("retractions", [], "exponential"),
         ("transformer", [], "cayley_muon, scaled"),
@@ -67,6 +69,13 @@ def test_the_accelerator_command_records_a_failure(monkeypatch, tmp_path):
     }
 
 
+def test_the_accelerator_command_times_all_four(tmp_path):
+    sgd, muon = accelerator.run_step("cpu", ["8x4"], tmp_path)["rows"]
+    assert {"stiefax", "stiefax_highest", "pogo_jit"} <= sgd.keys()
+    assert {"stiefax", "stiefax_highest", "optax_muon"} <= muon.keys()
+    assert sgd["stiefax"]["steps"] >= 10_000 and sgd["stiefax"]["error"] <= 5e-6
+
+
 def test_a_record_holds_versions_hardware_and_valid_json(tmp_path):
     arguments = argparse.Namespace(quick=False, output=tmp_path, seeds=3)
     report.record("name", arguments, {"values": np.array([1 / 3, np.nan])})
@@ -76,6 +85,17 @@ def test_a_record_holds_versions_hardware_and_valid_json(tmp_path):
     assert found["settings"] == {"seeds": 3}
     assert found["versions"]["numpy"] == np.__version__
     assert found["hardware"]["cores"] >= 1
+    assert re.fullmatch("[0-9a-f]{7,}(-dirty)?", found["commit"])
+
+
+def test_saved_runs_are_not_reused_once_the_code_has_changed(tmp_path):
+    digests = set()
+    for name, text in (("stiefax", "a"), ("stiefax", "b"), ("benchmarks", "a")):
+        (tmp_path / name / "inner").mkdir(parents=True, exist_ok=True)
+        (tmp_path / name / "inner" / "code.py").write_text(text)
+        digests.add(code_digest(tmp_path))
+    assert len(digests) == 3
+    assert Runs.of("name", quick=False)._path("settings").parent.name == code_digest()
 
 
 def test_a_missing_peer_is_skipped_with_a_word(monkeypatch, capsys):
@@ -153,6 +173,18 @@ def test_a_compiled_program_is_counted():
       ROOT %sum = f32[8,4]{1,0} fusion(%done), kind=kLoop
     """
     assert gpu_plan.read_program(program) == {"received": 135, "loops": 1, "kernels": 1}
+
+
+def test_planned_products_are_read_with_their_precision():
+    program = """
+      %a = f32[2,8,4]{2,1,0} parameter(0)
+      %b = f32[2,4,4]{2,1,0} dot(%a, %a), lhs_contracting_dims={1}, {precision}
+      %c = f32[2,8,4]{2,1,0} dot(%a, %b), lhs_contracting_dims={2}, op_name="while/dot"
+    """.replace("{precision}", "operand_precision={highest,highest}")
+    assert gpu_plan.planned_products(program) == [
+        (256, True, False),
+        (256, False, True),
+    ]
 
 
 def test_the_interval_is_students():

@@ -1,6 +1,7 @@
 """The CNN and RNN experiments, and the data and training code that they share."""
 
 import gzip
+import itertools
 import math
 import struct
 import sys
@@ -16,7 +17,7 @@ import stiefax
 from benchmarks import certified, cnn, iterations, unitary_rnn
 from benchmarks.common import data, training, tuning
 from benchmarks.common.runs import Runs
-from benchmarks.robust import methods
+from benchmarks.robust import race
 from tests import oracle
 from tests.helpers import assert_close, run_quickly
 
@@ -208,15 +209,12 @@ def test_every_form_of_the_iteration_takes_the_papers_step(form):
 
 
 @pytest.mark.optimized
-def test_every_way_to_a_certificate_learns_with_a_tight_bound(folder, monkeypatch):
+def test_every_library_learns_a_certificate(folder, monkeypatch):
+    pytest.importorskip("orthogonium")
+    monkeypatch.setattr(race.time, "perf_counter", itertools.count().__next__)
     results = run_quickly(certified, ["--data", folder], monkeypatch)
-    for kind, row in results.items():
-        assert row["accuracy"]["0.25"] == [100], kind
-    assert results["cayley_adam"]["bound"] < 1.0001 < results["penalty"]["bound"]
-
-
-def test_the_norm_of_a_strided_convolution_is_that_of_its_dense_operator():
-    kernel = oracle.normal((4, 4, 2, 3))
-    basis = np.eye(72, dtype="float32").reshape(72, 6, 6, 2)
-    dense = methods._operator("conv_0", kernel)(basis).reshape(72, -1)
-    assert_close(methods.operator_norm(kernel, 6), np.linalg.norm(dense, 2), 1e-4)
+    assert list(results["race"]) == ["stiefax", "deel-torchlip", "orthogonium"]
+    for name, row in (results["race"] | {"best": results["best"]}).items():
+        assert row["accuracy"]["0.25"] == [100], name
+    assert results["best"]["broken_at_0.99"] == [0]
+    assert 0.99 < results["costs"]["bound"] < 1.001 * 10**0.5

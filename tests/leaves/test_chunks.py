@@ -44,7 +44,10 @@ LARGE = [(64, 64, 16)] * 5 + [(64, 16, 64)]
 
 def test_a_tree_of_several_chunks():
     params, gradients = tree(LARGE)
-    check(jax.jit(stepper(TX))(params, TX.init(params), gradients), params, gradients)
+    traced = jax.jit(stepper(TX)).trace(params, TX.init(params), gradients)
+    lowered = traced.lower()
+    assert len(re.findall(r"call @_run_chunk", lowered.as_text())) == 3
+    check(lowered.compile()(params, TX.init(params), gradients), params, gradients)
 
 
 @pytest.mark.slow
@@ -113,9 +116,15 @@ def test_thin_leaves_stay_sharded_along_their_long_axis(axis_type):
     assert not re.search("all-gather|all-to-all", compiled.as_text())
 
 
-def test_idle_devices_do_not_change_a_sum(monkeypatch):
-    matrix, programs = jnp.ones((30_000, 2)), set()
-    for count in (1, 8):
-        monkeypatch.setattr(jax, "device_count", lambda count=count: count)
-        programs.add(str(jax.make_jaxpr(lambda x: linalg.inner(x, x))(matrix)))
-    assert len(programs) == 1
+def test_idle_devices_do_not_change_a_sum():
+    """The blocks of a long sum follow the array's own mesh, not the machine."""
+
+    def blocks(array):
+        return jax.eval_shape(lambda x: linalg.in_blocks(x, 50), array).shape
+
+    matrix = jnp.ones((400, 2))
+    assert blocks(matrix) == (1, 8, 50, 2)
+    if jax.device_count() >= 4:
+        mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices()[:2])
+        sharded = jax.device_put(matrix, NamedSharding(mesh, P("x", None)))
+        assert blocks(sharded) == (2, 4, 50, 2)

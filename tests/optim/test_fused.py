@@ -60,7 +60,7 @@ def rate(count):
         (sgd, {"momentum": 0.5, "metric": "canonical"}, SQUARE, "complex128"),
         (sgd, {"momentum": 0.5, "nesterov": True}, WIDE, "complex128"),
         (sgd, {"momentum": 0.9, "iterations": 2}, TALL, "float64"),
-        (sgd, {"momentum": 0.9, "precision": "mixed"}, TALL, "float64"),
+        (sgd, {"momentum": 0.9, "precision": "highest"}, TALL, "float64"),
         (adam, {}, SQUARE, "float32"),
         (adam, {}, TALL, "float16"),
         (adam, {"b1": 0.5, "b2": 0.9, "eps": 0.1, "max_step": 0.3}, WIDE, "complex128"),

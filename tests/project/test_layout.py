@@ -10,7 +10,7 @@ LAYERS = [
     {"_base"},
     {"_step"},
     {"_leaves"},
-    {"_layers", "_optim"},
+    {"_certify", "_layers", "_optim"},
     {"_solver"},
     {"_pickles", "experts", "geometry", "initializers", "lipschitz", "reference"},
     {"__init__"},

@@ -1,21 +1,18 @@
 """What can be checked of GPUs and TPUs without one."""
 
-import math
 import re
 
 import jax
 import jax.extend
-import jax.numpy as jnp
-import numpy as np
 import pytest
-from jax.interpreters import partial_eval
 from jax.sharding import AxisType
 
 import stiefax
+from benchmarks.common import products
 from benchmarks.compilation import transformer
-from stiefax._base import linalg
+from stiefax._base import matrix_units
 from tests import oracle
-from tests.helpers import noise, run, stepper
+from tests.helpers import stepper
 
 
 def lowered(tx, platform, shapes):
@@ -25,99 +22,60 @@ def lowered(tx, platform, shapes):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize(
-    "tx", [stiefax.cayley_sgd(0.1, 0.9), stiefax.cayley_adam(0.1)], ids=["sgd", "adam"]
-)
-def test_the_default_is_full_precision_products_only(tx, platform):
+@pytest.mark.parametrize("factory", [stiefax.cayley_sgd, stiefax.cayley_adam])
+@pytest.mark.slow(keep=2)
+def test_the_highest_precision_has_exact_products_only(factory, platform):
     shapes = [
         ((64, 64), "float32"),
         ((512, 128), "bfloat16"),
         ((3, 8, 99), "complex64"),
         ((99, 1), "float32"),
     ]
-    program = lowered(tx, platform, shapes)
-    products = re.findall(r"stablehlo.dot_general.*", program)
-    assert len(products) > 20
-    assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
+    program = lowered(factory(0.1, precision="highest"), platform, shapes)
+    found = re.findall(r"stablehlo.dot_general.*", program)
+    assert len(found) > 20
+    assert all("precision = [HIGHEST, HIGHEST]" in product for product in found)
     assert not re.search(
         r"stablehlo.custom_call|callback|stablehlo.(send|outfeed)", program
     )
 
 
-@pytest.fixture(params=[10, 7], ids=["tf32", "bfloat16"])
-def unit_roundoff(request, monkeypatch):
-    """Rounds the operands of every product that does not ask for full precision."""
-    exact = linalg._product
-
-    def rounded(axes, left, right, precision):
-        if precision == "mixed":
-            left, right = (
-                jax.lax.reduce_precision(x, 8, request.param) for x in (left, right)
-            )
-        return exact(axes, left, right, "highest")
-
-    jax.clear_caches()
-    monkeypatch.setattr(linalg, "_product", rounded)
-    yield 2.0 ** -(request.param + 1)
-    jax.clear_caches()
-
-
-@pytest.mark.parametrize("shape", [(256, 16), (32, 32)], ids=str)
-@pytest.mark.optimized
-@pytest.mark.slow
-def test_mixed_precision_error_is_bounded_and_does_not_grow(shape, unit_roundoff):
-    @jax.jit
-    def train(rate):
-        tx = stiefax.cayley_sgd(rate, 0.9, precision="mixed")
-        return run(tx, oracle.point(shape), noise, 10_000, keep=True)
-
-    largest = 0
-    for rate in (1e-4, 1e-2, 1.0):
-        path, state = train(rate)
-        path = oracle.wide(path)
-        errors = np.abs(np.linalg.eigvalsh(path.mT @ path) - 1).max(axis=-1)
-        size = stiefax.step_info(state)[""].size
-        assert errors.max() <= 4 * unit_roundoff * size + 5e-6
-        assert errors[-1000:].mean() <= 1.1 * errors[100:1100].mean()
-        largest = max(largest, errors.max())
-    assert largest > 5e-6
-
-
-def usual_products(tx, shape):
-    """The products outside the loops, each as its multiplications and its precision."""
-
-    def products(jaxpr):
-        for equation in jaxpr.eqns:
-            if equation.primitive.name == "dot_general":
-                (summed, _), _ = equation.params["dimension_numbers"]
-                depth = math.prod(equation.invars[0].aval.shape[i] for i in summed)
-                work = depth * equation.outvars[0].aval.size
-                yield work, equation.params["precision"][0].name
-            elif equation.primitive.name != "while":
-                for inner in jax.extend.core.jaxprs_in_params(equation.params):
-                    yield from products(inner)
-
-    point = jax.ShapeDtypeStruct(shape, jnp.float32)
-    traced = jax.make_jaxpr(stepper(tx))(point, jax.eval_shape(tx.init, point), point)
-    outputs = [True] * len(traced.out_avals)
-    return list(products(partial_eval.dce_jaxpr(traced.jaxpr, outputs)[0]))
-
-
-@pytest.mark.parametrize(("shape", "count"), [((256, 32), 5), ((64, 64), 4)], ids=str)
 @pytest.mark.parametrize(
-    "tx", [stiefax.cayley_sgd(0.1, 0.9), stiefax.cayley_adam(0.1)], ids=["sgd", "adam"]
+    ("platform", "roundoff"), [("cpu", 0), ("cuda", 2**-10), ("tpu", 2**-8)]
 )
-def test_a_short_step_takes_few_large_products(tx, shape, count):
-    large = shape[0] * shape[1] ** 2
-    assert sum(work >= large for work, _ in usual_products(tx, shape)) == count
+def test_the_roundoff_is_that_of_the_platform_lowered_for(platform, roundoff):
+    function = jax.jit(lambda: matrix_units.unit_roundoff("float32", "mixed"))
+    program = jax.export.export(function, platforms=[platform])().mlir_module()
+    (constant,) = re.findall(r"dense<(\S+)> : tensor<f32>", program)
+    assert float(constant) == pytest.approx(roundoff)
 
 
-def test_mixed_precision_keeps_one_large_product_at_full_precision():
-    tx = stiefax.cayley_sgd(0.1, 0.9, precision="mixed")
-    large = [
-        name for work, name in usual_products(tx, (256, 32)) if work >= 256 * 32**2
-    ]
-    assert sorted(large) == ["DEFAULT"] * 4 + ["HIGHEST"]
+@pytest.mark.parametrize(
+    ("setting", "dtype"),
+    [("F16_F16_F32", "float32"), ("BF16_BF16_F32", "complex64"), (None, "float64")],
+)
+def test_a_setting_that_would_lose_range_or_kind_is_not_followed(setting, dtype):
+    with jax.default_matmul_precision(setting), jax.enable_x64(dtype == "float64"):
+        program = lowered(stiefax.cayley_sgd(0.1), "cuda", [((40, 8), dtype)])
+    found = re.findall(r"stablehlo.dot_general.*", program)
+    assert found and all("[HIGHEST, HIGHEST]" in product for product in found)
+
+
+@pytest.mark.parametrize(
+    ("tx", "shape", "fast"),
+    [
+        (stiefax.cayley_sgd(1e-4, 0.9), (96, 24), 4),
+        (stiefax.cayley_adam(0.01), (24, 24), 4),
+        (stiefax.cayley_muon(0.01), (24, 24), 30),
+    ],
+    ids=["sgd", "adam", "muon"],
+)
+@pytest.mark.slow(keep=1)
+def test_a_short_step_has_one_large_exact_product(tx, shape, fast):
+    point, gradient = oracle.point(shape), oracle.normal(shape)
+    found = products.that_run(stepper(tx), point, tx.init(point), gradient)
+    large = [x.is_exact for x in found if x.multiplications >= shape[0] * shape[1] ** 2]
+    assert sorted(large) == [False] * fast + [True]
 
 
 @pytest.mark.skipif(jax.device_count("cpu") < 4, reason="needs four devices")

@@ -48,11 +48,11 @@ def test_iterations_give_the_dense_iterate(shape, iterations):
 
 @pytest.mark.parametrize("shape", KINDS[:3], ids=str)
 @pytest.mark.parametrize(
-    "options", [{"method": "solve"}, {"repair": False}, {"precision": "mixed"}], ids=str
+    "options",
+    [{"method": "solve"}, {"repair": False}, {"precision": "highest"}],
+    ids=str,
 )
 def test_other_modes_give_the_closed_form(shape, options):
-    if options == {"precision": "mixed"} and jax.default_backend() != "cpu":
-        pytest.skip("only a CPU runs mixed precision without rounding")
     check_closed_form(shape, "float32", **options)
 
 

@@ -3,6 +3,9 @@
 It returns Y − X, for a tangent step D of size at most 1. `gram_error` is the p×p matrix
 H = (X + D)ᴴ(X + D) − I. On the manifold H is DᴴD, and a retraction uses it in that
 place. H also holds the drift XᴴX − I, which the retraction thereby removes for free.
+
+The result must be D plus products of second order in D. Rounded operands then leave an
+error of only u‖H‖, because H was measured on the very X + D that it corrects.
 """
 
 from collections.abc import Callable
@@ -10,7 +13,7 @@ from typing import Literal
 
 from jax import Array
 
-from stiefax._base.linalg import Precision
+from stiefax._base.matrix_units import Precision
 from stiefax._step.retractions import cayley, exponential, polar, qr
 from stiefax._step.tangent import Tangent
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from stiefax._base import linalg
-from stiefax._base.linalg import Precision, matmul
+from stiefax._base.linalg import matmul
+from stiefax._base.matrix_units import Precision
 from stiefax._step import series
 from stiefax._step.tangent import Tangent
 
@@ -23,7 +24,7 @@ def displacement(
     point: Array, step: Tangent, gram_error: Array, precision: Precision
 ) -> Array:
     """Sums the Taylor series of M, N and exp(−A) together, each without its I."""
-    is_square = step.complement is None
+    is_square = linalg.is_square(point)
 
     def rotated(skew: Array, matrix: Array) -> Array:
         # For square X, D = XA and DᴴD = −A², and setting A to zero gives the same Y.

@@ -1,0 +1,53 @@
+"""The networks that race against the clock, and their loss."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from stiefax import lipschitz
+from stiefax.linen import OrthogonalConv, OrthogonalDense
+
+MASK = lipschitz.MASK
+# About the mean of Fashion-MNIST's pixels.
+MEAN = 0.3
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """A network and how it is trained.
+
+    Attributes:
+      convolutions: the channels, kernel size and stride of each.
+      widths: of the dense layers before the head.
+      batch: images in a step.
+      rate: the peak rate of the constrained parameters.
+      margin: of the loss.
+      temperature: of the loss.
+      muon_steps: the iterations that find Muon's direction.
+    """
+
+    convolutions: tuple[tuple[int, int, int], ...] = (16, 4, 2), (32, 4, 2)
+    widths: tuple[int, ...] = 128, 128
+    batch: int = 256
+    rate: float = 0.03
+    margin: float = 1.0
+    temperature: float = 0.25
+    muon_steps: int = 5
+
+
+class Network(nn.Module):
+    recipe: Recipe
+
+    @nn.compact
+    def __call__(self, images: Array) -> Array:
+        x = images - MEAN
+        for features, size, stride in self.recipe.convolutions:
+            x = lipschitz.max_min(OrthogonalConv(features, size, stride)(x))
+        x = x.reshape(len(x), -1)
+        for features in self.recipe.widths:
+            x = lipschitz.max_min(OrthogonalDense(features)(x))
+        head = self.param("head", nn.initializers.orthogonal(), (x.shape[-1], 10))
+        head /= jnp.linalg.norm(head, axis=0, keepdims=True)
+        return x @ head + self.param("bias", nn.initializers.zeros, (1, 10))

@@ -1,0 +1,1 @@
+"""Bounds the Lipschitz constant of a traced function. Start at `interpreter.py`."""

@@ -1,0 +1,80 @@
+"""Follows a program with the rules, from its input to the entries of its outputs."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from stiefax._certify import assumption, rules
+from stiefax._certify.graph import Entries, Graph
+from stiefax._certify.program import Operation, Program, Variable
+from stiefax._certify.values import Assumed, Comparison, Value, refusal
+
+# The only primitives that can take a comparison, which they do as their first operand.
+_CHOICES = "select_n", "convert_element_type"
+
+
+def read(program: Program) -> tuple[Graph, Entries]:
+    """The graph of a program, and the flat entries of all its outputs."""
+    graph = Graph(program.input.shape)
+    known: dict[Variable, Any] = {program.input: Value(graph.input)}
+
+    def value_of(operand: Any) -> Any:
+        return known[operand] if isinstance(operand, Variable) else operand
+
+    for operation in program.operations:
+        results = _apply(graph, operation, list(map(value_of, operation.operands)))
+        results = results if isinstance(results, list) else [results]
+        known.update(zip(operation.results, results, strict=True))
+    outputs = list(map(value_of, program.outputs))
+    if any(isinstance(output, Comparison | Assumed) for output in outputs):
+        raise ValueError(
+            "The network returns a truth value, or a value from inside a function that "
+            "was given to assume. Return the logits alone."
+        )
+    return graph, np.concatenate([rules.entries_of(graph, x).ravel() for x in outputs])
+
+
+def _apply(graph: Graph, operation: Operation, operands: list[Any]) -> Any:
+    if operation.name == assumption.END:
+        return _end_assumption(graph, operation, *operands)
+    if inside := [x for x in operands if isinstance(x, Assumed)]:
+        if not all(x is inside[0] or isinstance(x, np.ndarray) for x in operands):
+            raise _escape(operation)
+        return [inside[0]] * len(operation.results)
+    if all(isinstance(operand, np.ndarray) for operand in operands):
+        # A rule has found that an earlier result is constant after all.
+        return list(map(np.asarray, operation.apply(*operands)))
+    for index, operand in enumerate(operands):
+        if isinstance(operand, Comparison) and (
+            index or operation.name not in _CHOICES
+        ):
+            raise refusal(operand.operation, "a truth value jumps")
+    if operation.name == assumption.START:
+        return Assumed(operands[0])
+    if operation.name not in rules.RULES:
+        raise refusal(operation, "it has no rule")
+    for dtype in (result.dtype for result in operation.results):
+        if jnp.issubdtype(dtype, jnp.inexact) and dtype not in (np.float32, np.float64):
+            raise refusal(operation, f"it computes in {dtype}, and not float32 or 64")
+    return rules.RULES[operation.name](graph, operation, *operands)
+
+
+def _end_assumption(
+    graph: Graph, operation: Operation, result: Any, argument: Any
+) -> Any:
+    if isinstance(argument, Assumed) or not isinstance(result, Assumed):
+        # An outer assumption covers this one, or the function ignored its argument.
+        return result
+    if result.argument is not argument:
+        raise _escape(operation)
+    constant = operation.equation.params["constant"]
+    return rules.nonlinear(graph, operation, argument, constant)
+
+
+def _escape(operation: Operation) -> ValueError:
+    return ValueError(
+        f"At {operation.source()}, a function that was given to assume shares values "
+        "that depend on the input with the code around it, so its constant does not "
+        "cover them. Pass them all in its first argument, and out in its result."
+    )
