@@ -1,7 +1,10 @@
-"""Keeps old pickles loading. A pickle names the module that defined each class."""
+"""Opens stored data: a pickle names the module that defined each of its classes."""
 
 import sys
+
+from stiefax._solver import iteration, memory
 
 # The first release's modules. The package itself exports what pickles took from them.
 for _name in "constrain diagnostics layout optimizers orthogonalize transforms".split():
     sys.modules[f"stiefax._{_name}"] = sys.modules["stiefax"]
+iteration.Memory = memory.Memory  # type: ignore[attr-defined]

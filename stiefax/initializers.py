@@ -1,21 +1,22 @@
 """Initialisers that start a leaf on the manifold, in any layout and dtype.
 
-Like those of `jax.nn.initializers`, each returns `init(key, shape, dtype)`. The
-default layout, `"conv"`, is how Flax reads a kernel. The optimisers' default is
-`"stack"`, so give a leaf of more than two axes the layout that its mask gives it.
+Like those of `jax.nn.initializers`, each returns `init(key, shape, dtype)`. A leaf of
+more than two axes needs the layout that its mask gives it, such as `"conv"`.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from stiefax._base import checks, flat_matrices, linalg
+from stiefax._base import flat_matrices, linalg
 from stiefax._leaves import layouts
 from stiefax._leaves.layouts import LayoutLike
 from stiefax._step.orthogonalize import gram_schmidt, newton_schulz_step
@@ -26,7 +27,7 @@ _Shape = tuple[int, ...]
 
 
 def orthogonal(
-    layout: LayoutLike = "conv", dtype: DTypeLike = jnp.float32
+    layout: LayoutLike = True, dtype: DTypeLike = jnp.float32
 ) -> Initializer:
     """Draws from the uniform (Haar) distribution on the manifold.
 
@@ -40,36 +41,40 @@ def orthogonal(
     return _initializer(_haar, layout, dtype)
 
 
-def identity(
-    layout: LayoutLike = "conv", dtype: DTypeLike = jnp.float32
-) -> Initializer:
-    """Makes each matrix the identity, cut to its shape."""
-    return _initializer(_identity, layout, dtype)
+def identity(layout: LayoutLike = True, dtype: DTypeLike = jnp.float32) -> Initializer:
+    """Makes each matrix the identity, cut to its shape.
+
+    With `"conv"` the identity is on the centre tap, so the image stays where it is.
+    """
+    init = _initializer(_identity, layout, dtype)
+
+    def centred(key: Array, shape: Sequence[int], *args: Any, **kwargs: Any) -> Array:
+        def tall(key: Array, matrix_shape: _Shape, dtype: jnp.dtype) -> Array:
+            centre = [(size - 1) // 2 for size in shape[:-2]]
+            first = int(np.ravel_multi_index([*centre, 0], shape[:-1]))
+            # A wide kernel's matrix is made as its transpose.
+            axis = 0 if math.prod(shape[:-1]) >= shape[-1] else 1
+            return jnp.roll(_identity(key, matrix_shape, dtype), first, axis)
+
+        return _initializer(tall, layout, dtype)(key, shape, *args, **kwargs)
+
+    return centred if layout == "conv" else init  # type: ignore[return-value]
 
 
-def hadamard(
-    layout: LayoutLike = "conv", dtype: DTypeLike = jnp.float32, *, dense: bool = False
-) -> Initializer:
+def hadamard(layout: LayoutLike = True, dtype: DTypeLike = jnp.float32) -> Initializer:
     """A Hadamard matrix with random signs on its rows, cut to the matrix's shape.
 
-    Args:
-      layout: how the leaf is read as matrices.
-      dtype: the default dtype.
-      dense: what to do for a size n that is no power of two. `False` gives a
-        block-diagonal matrix, whose blocks are the binary digits of n: 576 is 512
-        and 64. `True` gives a whole Hadamard matrix if Paley's and Sylvester's
-        constructions can, as for 576, 896 and 1536, and otherwise the Hartley
-        matrix, whose entries are at most √(2/n).
+    Paley's and Sylvester's constructions give most widths of models, such as 576, 896
+    and 1536. Any other size n gets the Hartley matrix, whose entries are at most
+    √(2/n).
 
     Examples:
       >>> import jax, stiefax
-      >>> init = stiefax.initializers.hadamard(dense=True)
+      >>> init = stiefax.initializers.hadamard()
       >>> print(f"{1 / abs(init(jax.random.key(0), (576, 576))).max():.3f}")
       24.000
     """
-    checks.choice("dense", dense, False, True)
-    entries = flat_matrices.dense if dense else flat_matrices.block_diagonal
-    return _initializer(functools.partial(_signed, entries), layout, dtype)
+    return _initializer(_signed, layout, dtype)
 
 
 def _initializer(
@@ -92,6 +97,10 @@ def _initializer(
         *batch, rows, columns = resolved.matrix_shape
         tall_shape = (*batch, max(rows, columns), min(rows, columns))
         matrices = tall(key, tall_shape, linalg.working_dtype(dtype))
+        if resolved.is_rotation:
+            # Negating one column of each reflection keeps a uniform draw uniform.
+            sign = jnp.linalg.slogdet(matrices).sign
+            matrices = matrices.at[..., -1].multiply(sign[..., None])
         matrices = resolved.rescale(matrices if rows >= columns else matrices.mT, 1)
         leaf = resolved.to_leaf(matrices).astype(dtype)
         return (
@@ -110,11 +119,11 @@ def _identity(key: Array, shape: _Shape, dtype: jnp.dtype) -> Array:
     return jnp.broadcast_to(jnp.eye(shape[-2], shape[-1], dtype=dtype), shape)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3))
-def _signed(
-    entries: Callable[..., Array], key: Array, shape: _Shape, dtype: jnp.dtype
-) -> Array:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _signed(key: Array, shape: _Shape, dtype: jnp.dtype) -> Array:
     size, columns = shape[-2:]
-    matrix = entries(size, jnp.arange(size)[:, None], jnp.arange(columns)[None, :])
+    matrix = flat_matrices.dense(
+        size, jnp.arange(size)[:, None], jnp.arange(columns)[None, :]
+    )
     signs = jax.random.rademacher(key, (*shape[:-1], 1), jnp.int32).astype(dtype)
     return signs * jax.lax.broadcast_to_rank(matrix.astype(dtype), len(shape))

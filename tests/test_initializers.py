@@ -1,5 +1,4 @@
-import functools
-
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +18,6 @@ KEY = jax.random.key(0)
         initializers.orthogonal,
         initializers.identity,
         initializers.hadamard,
-        functools.partial(initializers.hadamard, dense=True),
     ],
 )
 @pytest.mark.parametrize(
@@ -48,16 +46,31 @@ def test_orthogonal_has_the_moments_of_haar_measure(dtype):
     assert_close(np.mean(traces**2), float(dtype == "float32"), 0.04)
 
 
-def test_hadamard_is_sylvesters_in_blocks_with_random_signs():
-    blocks = [scipy.linalg.hadamard(size) / size**0.5 for size in (16, 4, 1)]
-    found = initializers.hadamard()(KEY, (21, 21))
-    signs = np.diag(found @ scipy.linalg.block_diag(*blocks).T).round()
+def test_hadamard_is_sylvesters_with_random_signs():
+    sylvester = scipy.linalg.hadamard(16) / 4
+    found = initializers.hadamard()(KEY, (16, 16))
+    signs = np.diag(found @ sylvester.T).round()
     assert set(signs) == {-1, 1}
-    assert_close(found, signs[:, None] * scipy.linalg.block_diag(*blocks))
+    assert_close(found, signs[:, None] * sylvester)
 
 
 def test_identity():
     assert_close(initializers.identity()(KEY, (2, 5)), np.eye(2, 5), 0)
+
+
+@pytest.mark.parametrize(("size", "features"), [((3, 3), 4), ((2, 5), 6), ((3,), 20)])
+def test_an_identity_kernel_leaves_the_image_where_it_is(size, features):
+    layer = nn.Conv(features, size, kernel_init=initializers.identity("conv"))
+    images = oracle.normal((1, 5, 6, 4))
+    outputs, params = layer.init_with_output(KEY, images)
+    assert_close(outputs[..., :4], images)
+    assert oracle.error(params["params"]["kernel"].reshape(-1, features)) == 0
+
+
+@pytest.mark.parametrize("name", ["orthogonal", "identity", "hadamard"])
+def test_more_than_two_axes_need_a_layout(name):
+    with pytest.raises(ValueError, match=r'\(4, 16, 16\).*"conv".*"stack"'):
+        getattr(initializers, name)()(KEY, (4, 16, 16))
 
 
 def test_refusals():
@@ -74,20 +87,15 @@ def test_refusals():
 )
 @pytest.mark.slow(keep=4)
 def test_a_dense_hadamard_matrix(size):
-    found = oracle.wide(initializers.hadamard(dense=True)(KEY, (size, size)))
+    found = oracle.wide(initializers.hadamard()(KEY, (size, size)))
     assert_close(np.abs(found) * size**0.5, np.ones_like(found))
     assert_close(found.T @ found, np.eye(size))
 
 
 @pytest.mark.parametrize("shape", [(3, 3), (92, 92), (5, 50_257)], ids=str)
 def test_other_sizes_get_the_hartley_matrix(shape, x64):
-    found = initializers.hadamard(dense=True)(KEY, shape, "float64")
+    found = initializers.hadamard()(KEY, shape, "float64")
     found = found if shape[0] == shape[1] else found.T
     transform = np.fft.fft(np.eye(*found.shape), axis=0, norm="ortho")
     assert_close(found * np.sign(found[:, :1]), transform.real - transform.imag, 1e-14)
     assert np.abs(found).max() <= (2 / max(shape)) ** 0.5
-
-
-def test_dense_changes_nothing_at_a_power_of_two():
-    dense, default = (initializers.hadamard(dense=dense) for dense in (True, False))
-    assert_close(dense(KEY, (32, 5)), default(KEY, (32, 5)), 0)

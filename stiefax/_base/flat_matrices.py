@@ -14,17 +14,6 @@ import numpy as np
 from jax import Array
 
 
-def block_diagonal(size: int, row: Array, column: Array) -> Array:
-    """Sylvester's matrices, one for each binary digit of the size."""
-    matrix, start = jnp.zeros((row.size, column.size)), 0
-    while start < column.size:
-        block = 1 << (size - start).bit_length() - 1
-        inside = (row // block == start // block) & (column // block == start // block)
-        entries = _sylvester(row % block, column % block) * block**-0.5
-        matrix, start = jnp.where(inside, entries, matrix), start + block
-    return matrix
-
-
 def dense(size: int, row: Array, column: Array) -> Array:
     """A Hadamard matrix if Kronecker products give one, and otherwise Hartley's."""
     orders = _paley_orders(size)

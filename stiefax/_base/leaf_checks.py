@@ -55,6 +55,16 @@ def solver_leaf(path: str, leaf: Any) -> None:
         )
 
 
+def solver_start(path: str, leaf: Any) -> None:
+    if type(leaf) is int or jnp.issubdtype(getattr(leaf, "dtype", bool), jnp.integer):
+        raise ValueError(
+            f"{trees.describe(path, leaf)} and holds "
+            f"{getattr(leaf, 'dtype', 'an integer')}, so it cannot be solved for. Give "
+            "an unknown a floating dtype, as in 0.0 and not 0, or pass a constant in "
+            "args."
+        )
+
+
 def loss_value(value: Any) -> None:
     if not isinstance(value, jax.Array | np.ndarray | np.generic | float):
         remedy = "Return the number alone, or a pair with has_aux=True"
@@ -142,6 +152,15 @@ def state_matches(old: Mapping[str, str], new: Mapping[str, str], absent: str) -
             "The optimiser state belongs to another mask or to other parameters. "
             f"{' '.join(changes[:3])} Go back to the mask and the parameters that the "
             "state was made for, or make a new state with tx.init(params)."
+        )
+
+
+def state_type(state: Any, expected: type) -> None:
+    if not isinstance(state, expected):
+        raise ValueError(
+            f"The optimiser state holds a {type(state).__name__} where this "
+            f"optimiser's has a {expected.__name__}. Pass the state that its own "
+            "tx.init(params) gave, or restore a checkpoint into that."
         )
 
 

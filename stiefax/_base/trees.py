@@ -30,7 +30,7 @@ def _unboxed(node: Any) -> Any:
     return jax.tree.leaves(node)[0] if _is_box(node) else node
 
 
-def _joined(path: jax.tree_util.KeyPath) -> str:
+def joined(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
@@ -59,7 +59,7 @@ def subtrees(tree: PyTree) -> dict[str, set[str]]:
     below = collections.defaultdict(set)
     for path, _ in nodes:
         for depth in range(len(path) + 1):
-            below[_joined(path[:depth])].add(_joined(path))
+            below[joined(path[:depth])].add(joined(path))
     return dict(below)
 
 
@@ -72,7 +72,7 @@ def by_path(
     )
     leaves: dict[str, Any] = {}
     for path, node in nodes:
-        key = _joined(path)
+        key = joined(path)
         if key in leaves:
             raise ValueError(
                 f"Two leaves have the path {key!r}, so they cannot be told apart. "
@@ -90,7 +90,7 @@ def rebuild(like: PyTree, values: Mapping[str, Any], *, missing: Any = None) -> 
     """
 
     def replace(path: jax.tree_util.KeyPath, node: Any) -> Any:
-        key = _joined(path)
+        key = joined(path)
         if key not in values:
             return missing
         value = values[key]

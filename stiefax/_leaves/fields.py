@@ -53,6 +53,7 @@ def next_count(roles: State, state: State) -> Any:
 
 def by_leaf(roles: State, state: State, points: Leaves) -> dict[str, State]:
     """Each leaf's own state, checked to belong to it. The step count is `None`."""
+    leaf_checks.state_type(state, type(roles))
     fields = [
         _checked(role, field, points) for role, field in zip(roles, state, strict=True)
     ]

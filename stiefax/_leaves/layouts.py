@@ -30,6 +30,8 @@ class Layout:
       batch: the axis or axes along which the matrices are independent.
       scale: the leaf is this number times orthonormal matrices. `"rms"` stands for
         √(columns/rows), with which a layer's output has at most its input's RMS.
+      determinant: `1` asks for rotations, which are real and square. `orthonormalize`,
+        the initialisers and `minimize` then give that sign, and the optimisers keep it.
 
     Examples:
       >>> import jax.numpy as jnp, stiefax
@@ -42,9 +44,15 @@ class Layout:
     columns: int | Sequence[int] = -1
     batch: int | Sequence[int] = ()
     scale: float | Literal["rms"] = 1.0
+    determinant: Literal[1] | None = None
 
     def __post_init__(self) -> None:
         checks.scale(self.scale)
+        if self.determinant not in (None, 1):
+            raise ValueError(
+                f"Layout got determinant={self.determinant!r}. Give 1 for rotations, "
+                "or None for either sign."
+            )
         for name in ("columns", "batch"):
             value = getattr(self, name)
             if not all(isinstance(axis, numbers.Integral) for axis in _axes(value)):
@@ -55,10 +63,13 @@ class Layout:
                 object.__setattr__(self, name, tuple(value))
 
 
-LayoutLike = bool | Literal["conv", "stack", "sphere", "unit_columns"] | Layout
+LayoutLike = (
+    bool | Literal["conv", "stack", "sphere", "unit_columns", "unit_rows"] | Layout
+)
 MATRIX_NAMES = "conv", "stack"
 # These read a leaf as unit vectors, which are orthonormal matrices of one column.
-VECTOR_NAMES = "sphere", "unit_columns"
+VECTOR_NAMES = "sphere", "unit_columns", "unit_rows"
+CHOICES = 'True, "conv", "stack", "sphere", "unit_columns", "unit_rows" or Layout(...)'
 
 
 def _axes(value: Any) -> Axes:
@@ -73,6 +84,7 @@ class ResolvedLayout(NamedTuple):
     rows: Axes
     columns: Axes
     scale: float = 1.0
+    is_rotation: bool = False
 
     @property
     def order(self) -> Axes:
@@ -103,6 +115,7 @@ class ResolvedLayout(NamedTuple):
         """The call of `Layout` that gives this, for error messages."""
         scale = "" if self.scale == 1 else f"{self.scale:.7g}"
         given = {"columns": self.columns, "batch": self.batch, "scale": scale}
+        given["determinant"] = "1" * self.is_rotation
         arguments = (f"{name}={value}" for name, value in given.items() if value)
         return f"Layout({', '.join(arguments)})"
 
@@ -110,7 +123,7 @@ class ResolvedLayout(NamedTuple):
         *batch, rows, columns = self.matrix_shape
         count = f"{math.prod(batch)} of " if batch else ""
         scale = "" if self.scale == 1 else f" times {self.scale:.4g}"
-        return f"{count}{rows}x{columns}{scale}"
+        return f"{count}{rows}x{columns}{' rotation' * self.is_rotation}{scale}"
 
     def rescale(self, array: Array, power: int) -> Array:
         """Multiplies by a power of the scale, rounding once to the array's dtype."""
@@ -193,10 +206,7 @@ def names_by_signature(leaf: Any) -> dict[str, str]:
 def require_layout(value: Any) -> None:
     """For a function of one leaf, where `False` means nothing."""
     if value is False or not is_layout(value):
-        raise ValueError(
-            f'layout={value!r} is not a layout. Use True, "conv", "stack", "sphere", '
-            '"unit_columns" or stiefax.Layout(...).'
-        )
+        raise ValueError(f"layout={value!r} is not a layout. Use {CHOICES}.")
 
 
 def resolve(path: str, leaf: Any, layout: LayoutLike) -> ResolvedLayout:
@@ -205,10 +215,9 @@ def resolve(path: str, leaf: Any, layout: LayoutLike) -> ResolvedLayout:
     rank = len(leaf.shape)
     if layout in VECTOR_NAMES:
         axes = tuple(range(rank))
-        batch = axes[-1:] if layout == "unit_columns" else ()
-        return ResolvedLayout(
-            tuple(leaf.shape), batch, axes[: rank - len(batch)], columns=()
-        )
+        batch = {"sphere": (), "unit_columns": axes[-1:], "unit_rows": axes[:1]}[layout]  # type: ignore[index]
+        rows = tuple(axis for axis in axes if axis not in batch)
+        return ResolvedLayout(tuple(leaf.shape), batch, rows, columns=())
     if layout is True and rank > 2:
         conv, stack = resolve(path, leaf, "conv"), resolve(path, leaf, "stack")
         raise ValueError(
@@ -236,5 +245,8 @@ def resolve(path: str, leaf: Any, layout: LayoutLike) -> ResolvedLayout:
         )
         height, width = resolved.matrix_shape[-2:]
         scale = math.sqrt(width / height) if layout.scale == "rms" else layout.scale
-        return resolved._replace(scale=float(scale))
+        is_rotation = layout.determinant == 1
+        if not is_rotation or (height == width and leaf.dtype.kind != "c"):
+            return resolved._replace(scale=float(scale), is_rotation=is_rotation)
+        problem = "needs real square matrices for a rotation. Drop the determinant"
     raise ValueError(f"{trees.describe(path, leaf)}, but {layout} {problem}.")

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from stiefax._base import trees
 from stiefax._base.trees import PyTree
@@ -21,7 +22,9 @@ Mask = Any
 
 def resolve(mask: Mask, params: PyTree) -> dict[str, ResolvedLayout]:
     """The layout of each leaf that the mask selects, by path."""
-    entries = _entries("stack" if mask is None else mask, params)
+    entries: dict[str, LayoutLike] = (
+        {"": "stack"} if mask is None else _entries(mask, params)
+    )
     # An entry may name a module without parameters, or what an outer mask removed.
     nodes = trees.by_path(params, is_leaf=trees.is_childless)
     subtrees = trees.subtrees(params)
@@ -40,11 +43,17 @@ def resolve(mask: Mask, params: PyTree) -> dict[str, ResolvedLayout]:
             layout = _decide(path, leaf, claims[path], entries, matches)
             if layout is not False:
                 resolved[path] = layouts.resolve(path, leaf, layout)
-    if not resolved:
+    # An outer transformation, as in freezing, may have taken every selected leaf away.
+    is_taken = any(
+        isinstance(leaf, optax.MaskedNode)
+        and (_is_function(mask) or any(entries[pattern] for pattern in claims[path]))
+        for path, leaf in nodes.items()
+    )
+    if not resolved and not is_taken:
         raise ValueError(
             "The mask selects no leaf, so nothing would be constrained. Select some of "
             f"{list(trees.by_path(params))[:8]}. A mask function sees the parameters "
-            "without Flax's boxes, and an inner constrain only what the outer one left."
+            "without Flax's boxes."
         )
     return resolved
 
@@ -60,27 +69,27 @@ def _entries(mask: Mask, params: PyTree) -> dict[str, LayoutLike]:
     if _is_function(mask):
         mask = mask(trees.unbox(params))
     globs = [mask] if isinstance(mask, str) else mask
-
-    def names_a_layout(text: str) -> bool:
-        # A leaf may well be called "sphere", and a mask of that name then selects it.
-        is_path = text in layouts.VECTOR_NAMES and text in trees.subtrees(params)
-        return layouts.is_layout(text) and not is_path
-
     if (
         isinstance(globs, list | tuple | set | frozenset)
         and not hasattr(globs, "_fields")
         and all(isinstance(glob, str) for glob in globs)
-        and not all(map(names_a_layout, globs))
     ):
-        return dict.fromkeys(globs, True)
+        if not all(map(layouts.is_layout, globs)):
+            return dict.fromkeys(globs, True)
+        if names := sorted(trees.subtrees(params).keys() & set(globs)):
+            raise ValueError(
+                f"The mask {names[0]!r} names both a layout and a part of the "
+                f"parameters. Write {{{names[0]!r}: True}} for that part, or "
+                f"{{'*': {names[0]!r}}} for that layout on every leaf."
+            )
 
     entries = {}
     for pattern, layout in trees.by_path(mask).items():
         layout = bool(layout) if isinstance(layout, np.bool_) else layout
         if not layouts.is_layout(layout):
             raise ValueError(
-                f"The mask gives {pattern!r} the layout {layout!r}. Use False, True, "
-                '"conv", "stack", "sphere", "unit_columns" or stiefax.Layout(...).'
+                f"The mask gives {pattern!r} the layout {layout!r}. Use False, "
+                f"{layouts.CHOICES}."
             )
         entries[pattern] = layout
     return entries

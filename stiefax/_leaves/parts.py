@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
-from stiefax._base import leaf_checks, trees
+from stiefax._base import leaf_checks, linalg, trees
 from stiefax._base.trees import PyTree
 from stiefax._leaves import layouts
 from stiefax._leaves.layouts import ResolvedLayout
@@ -74,6 +75,14 @@ def split_arguments(
         if callable(selected.get(name)):
             selected[name] = of_a_part(selected[name])
     rest = dict(selected)
+    if callable(arguments.get("grad_fn")):
+        whole = of_a_part(arguments["grad_fn"])
+
+        def gradient_of(index: int, *args: Any, **kwargs: Any) -> PyTree:
+            return split(whole(*args, **kwargs), resolved, GRADIENTS)[index]
+
+        selected["grad_fn"] = functools.partial(gradient_of, 0)
+        rest["grad_fn"] = functools.partial(gradient_of, 1)
     structure: Any = jax.tree.structure(params)
     if structure == jax.tree.structure(arguments.get("grad")):
         selected["grad"], rest["grad"] = split(arguments["grad"], resolved, GRADIENTS)
@@ -88,6 +97,19 @@ def check_gradients(
         return {path: leaf for path, leaf in leaves if only is None or path in only}
 
     leaf_checks.gradients_match(chosen(gradients), chosen(params))
+
+
+def check_rotations(matrices: PyTree, resolved: ResolvedLayouts) -> None:
+    """Refuses a reflection where a rotation is asked for, if its values are known."""
+    for path, leaf in trees.by_path(matrices).items():
+        if resolved[path].is_rotation and not isinstance(leaf, jax.ShapeDtypeStruct):
+            is_reflection = jnp.any(jnp.linalg.slogdet(linalg.widen(leaf)).sign < 0)
+            if not isinstance(is_reflection, jax.core.Tracer) and is_reflection:
+                raise ValueError(
+                    f"{trees.describe(path, leaf)} and a negative determinant, but its "
+                    "layout asks for a rotation, and no step can change that sign. "
+                    "Start from stiefax.orthonormalize(params, mask)."
+                )
 
 
 def selection(params: PyTree, resolved: ResolvedLayouts) -> PyTree:

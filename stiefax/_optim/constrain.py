@@ -1,6 +1,5 @@
 """Applies a mask: to an optimiser, and to the parameters' initial values."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +11,7 @@ from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise, masks, meshes, parts
 from stiefax._leaves.layouts import ResolvedLayout
 from stiefax._leaves.masks import Mask
+from stiefax._optim import composition
 from stiefax._step import orthogonalize
 
 
@@ -31,16 +31,17 @@ def constrain(
     """Sends the selected leaves to `stiefel`, as matrices, and the rest to `other`.
 
     Of the extra arguments to `update`, `grad` is split as the gradients are, and
-    `value_fn` and `obj_fn` become functions of each optimiser's own leaves. The others
-    reach both optimisers as they are.
+    `value_fn`, `obj_fn` and `grad_fn` become functions of each optimiser's own leaves.
+    The others reach both optimisers as they are.
 
     Args:
-      stiefel: an optimiser that ends in a retraction, such as `cayley_sgd`.
+      stiefel: an optimiser that ends in a retraction, such as `cayley_sgd`. Any other
+        is refused by `init`.
       other: any Optax optimiser, or another `constrain`.
       mask: a glob over `/`-joined paths, a list of globs, a dict from glob to
         layout, a pytree (or prefix tree) of layouts, or a function from the
         parameters to one of these. A layout is `False`, `True`, `"conv"`, `"stack"`,
-        `"sphere"`, `"unit_columns"` or a `Layout`.
+        `"sphere"`, `"unit_columns"`, `"unit_rows"` or a `Layout`.
 
     Examples:
       >>> import jax.numpy as jnp, optax, stiefax
@@ -59,8 +60,10 @@ def constrain(
     def init(params: PyTree) -> ConstrainState:
         resolved = masks.resolve(mask, params) if jax.tree.leaves(params) else {}
         selected, rest = parts.split(params, resolved, parts.POINTS)
+        parts.check_rotations(selected, resolved)
         stiefel_state = on_selected.init(selected)
-        _warn_if_unconstrained(stiefel_state, resolved)
+        if resolved:
+            composition.require_final_retraction(stiefel_state, next(iter(resolved)))
         selection = parts.selection(params, resolved)
         return ConstrainState(stiefel_state, on_rest.init(rest), selection)
 
@@ -68,6 +71,7 @@ def constrain(
         updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, ConstrainState]:
         leaf_checks.params_given(params)
+        leaf_checks.state_type(state, ConstrainState)
         resolved = masks.resolve(mask, params)
         parts.check_selection(state.selection, resolved, params)
         parts.check_gradients(updates, params, resolved)
@@ -124,26 +128,16 @@ def orthonormalize(params: PyTree, mask: Mask = None) -> PyTree:
     for path in resolved:
         leaf_checks.has_values(path, leaves[path])
     selected = leafwise.matrices(parts.split(params, resolved, parts.UNSCALED)[0])
-    for path, matrices in leafwise.map_matrices(
-        orthogonalize.nearest, selected
-    ).items():
+    nearest: dict[str, Array] = {}
+    for rotation in (False, True):
+        chosen = {
+            x: y for x, y in selected.items() if resolved[x].is_rotation == rotation
+        }
+        nearest |= leafwise.map_matrices(
+            orthogonalize.nearest, chosen, rotation=rotation
+        )
+    for path, matrices in nearest.items():
         leaf, matrices = leaves[path], resolved[path].rescale(matrices, 1)
         matrices = matrices.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
         leaves[path] = meshes.placed_like(resolved[path].to_leaf(matrices, leaf), leaf)
     return trees.rebuild(params, leaves)
-
-
-def _warn_if_unconstrained(
-    state: optax.OptState, resolved: dict[str, ResolvedLayout]
-) -> None:
-    # `optax.set_to_zero` has an empty state, and frozen leaves stay where they are.
-    kinds = "CayleyRetractionState", "CayleyLBFGSState", "_ReferenceState"
-    retracts = any(optax.tree.get_all_with_path(state, kind) for kind in kinds)
-    if resolved and not retracts and not isinstance(state, optax.EmptyState):
-        warnings.warn(
-            f"{trees.name(next(iter(resolved)))} is selected, but constrain's first "
-            "optimiser has no retraction to keep it orthonormal. The order is "
-            "constrain(stiefel, other, mask): swap the two, or wrap the first in "
-            "stiefax.on_manifold.",
-            stacklevel=3,
-        )

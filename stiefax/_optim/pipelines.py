@@ -11,7 +11,7 @@ from stiefax._base.matrix_units import Precision
 from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise, masks, parts
 from stiefax._leaves.masks import Mask
-from stiefax._optim import rules, stages, transformations
+from stiefax._optim import composition, rules, stages, transformations
 from stiefax._step.retraction import Retraction, Start
 from stiefax._step.retractions import Kind
 from stiefax._step.tangent import Metric
@@ -57,6 +57,7 @@ def on_manifold(
     options = Retraction(retraction, max_step, iterations, precision=precision)
     final = transformations.last_block(options)
     projection = rules.Projection(metric, precision)
+    empty = optax.EmptyState()
     given_step = rules.GivenStep(max_step, options.products)
 
     def read(params: PyTree) -> parts.ResolvedLayouts:
@@ -65,18 +66,22 @@ def on_manifold(
     def init(params: PyTree) -> tuple[optax.OptState, ...]:
         resolved = read(params)
         points, _ = parts.split(params, resolved, parts.POINTS)
+        parts.check_rotations(points, resolved)
         last = final.init(points)
         # An optimiser that stores the parameters, as a schedule-free one does, has to
         # store them on the manifold. Any gradient serves to find those points.
         starts: dict[str, Start] = {}
         if resolved:
             *_, starts = stages.directions(
-                projection, points, (), points, options, last
+                projection, points, empty, points, options, last
             )
         first = (
             optax.EmptyState() if mask is None else parts.selection(params, resolved)
         )
-        return first, inner.init(_as_seen(params, resolved, starts)), last
+        inner_state = inner.init(_as_seen(params, resolved, starts))
+        if resolved:
+            composition.require_no_line_search(inner_state, next(iter(resolved)))
+        return first, inner_state, last
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
@@ -84,14 +89,16 @@ def on_manifold(
         first, inner_state, last = leaf_checks.chain_entries(state, 3)
         leaf_checks.params_given(params)
         resolved = read(params)
-        if mask is not None:
+        if mask is None:
+            leaf_checks.state_type(first, optax.EmptyState)
+        else:
             parts.check_selection(first, resolved, params)
         parts.check_gradients(updates, params, None if mask is None else resolved)
         points, _ = parts.split(params, resolved, parts.POINTS)
         gradients, _ = parts.split(updates, resolved, parts.UNSCALED)
 
         tangents, _, starts = stages.directions(
-            projection, gradients, (), points, options, last
+            projection, gradients, empty, points, options, last
         )
         steps, inner_state = inner.update(
             parts.replace(updates, resolved, tangents, parts.UNSCALED),
@@ -101,7 +108,7 @@ def on_manifold(
         )
         proposed, rest = parts.split(steps, resolved, parts.POINTS)
         changes, _, last = stages.updates(
-            given_step, proposed, (), points, options, last, starts=starts
+            given_step, proposed, empty, points, options, last, starts=starts
         )
 
         changes = parts.leaf_updates(params, resolved, changes)

@@ -44,7 +44,10 @@ def last_block(retraction: Retraction) -> optax.GradientTransformationExtraArgs:
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, states.CayleyRetractionState]:
-        updates, _, state = stages.updates(rule, updates, (), params, retraction, state)
+        empty = optax.EmptyState()
+        updates, _, state = stages.updates(
+            rule, updates, empty, params, retraction, state
+        )
         return updates, state
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -14,19 +14,49 @@ import optax
 from jax import Array
 
 from stiefax._solver import vectors
+from stiefax._solver.memory import Pairs, Stage, State
 from stiefax._solver.problem import Problem, epsilon
 from stiefax._solver.vectors import Vector
-
-# An `optax.ScaleByLBFGSState` of vectors. `params` and `updates` are the last point and
-# tangent gradient, the two memories hold the pairs s and y, and the weights are 1/sᵀy.
-Pairs = Any
 
 # A leaf gets its own scale only as far as that differs from the common one by more than
 # this factor. Estimates from ten pairs scatter about that much for leaves of one scale.
 _SCALE_SCATTER = 4.0
 
 
-def appended(pairs: Pairs, step: Vector, change: Vector) -> Pairs:
+def remember(state: State, point: Vector, tangent: Vector) -> State:
+    """Adds the pair of the last step, and makes this point the current one."""
+    pairs, slope = state.pairs, vectors.norm(tangent)
+    step = vectors.add(point, -1, pairs.params)
+    change = vectors.add(vectors.divided(tangent, state.unit), -1, pairs.updates)
+    step_norms = vectors.leaf_norms(step)
+    rounding = epsilon(point) * jnp.sum(step_norms * vectors.leaf_norms(change))
+    is_curved = (pairs.count > 0) & (vectors.dot(step, change) > rounding)
+    # Without a step, as in a resumed solve, the pairs stay as they are.
+    is_still = (pairs.count > 0) & ~jnp.any(step_norms)
+    # A solve that has ended starts again if the point or the loss has changed.
+    is_same = is_still & (slope <= 2 * state.unit * vectors.norm(pairs.updates))
+    stage = jnp.where(state.has_ended & ~is_same, Stage.LBFGS, state.stage)
+
+    # The pairs are forgotten after a step without positive curvature.
+    empty: Any = optax.tree.zeros_like(pairs)
+    kept = optax.tree.where(is_still, pairs, empty._replace(count=empty.count + 1))
+    is_first = pairs.count == 0
+    pairs = optax.tree.where(is_curved, _appended(pairs, step, change), kept)
+
+    has_fallen = (slope > 0) & (is_first | (slope < state.unit / 10))
+    unit = jnp.where(has_fallen, slope, state.unit)
+    factor = jnp.where(is_first, 1, state.unit / unit)
+    pairs = pairs._replace(  # type: ignore[union-attr]
+        params=point,
+        updates=vectors.divided(tangent, unit),
+        diff_updates_memory=vectors.times(factor, pairs.diff_updates_memory),  # type: ignore[union-attr]
+        weights_memory=pairs.weights_memory / factor.astype(pairs.weights_memory.dtype),  # type: ignore[union-attr]
+    )
+    slow_steps = jnp.where(has_fallen, 0, state.slow_steps)
+    return state._replace(pairs=pairs, unit=unit, slow_steps=slow_steps, stage=stage)
+
+
+def _appended(pairs: Pairs, step: Vector, change: Vector) -> Pairs:
     """Overwrites the oldest pair."""
     slot = (pairs.count - 1) % len(pairs.weights_memory)
     memories = pairs.diff_params_memory, pairs.diff_updates_memory, pairs.weights_memory
@@ -44,17 +74,11 @@ def appended(pairs: Pairs, step: Vector, change: Vector) -> Pairs:
     )
 
 
-def pair(pairs: Pairs, age: Any) -> tuple[Vector, Vector, Array]:
+def _pair(pairs: Pairs, age: Any) -> tuple[Vector, Vector, Array]:
     """s, y and 1/sᵀy, where the newest has the age 0. An unused pair is all zeros."""
     slot = (pairs.count - 2 - age) % len(pairs.weights_memory)
     memories = pairs.diff_params_memory, pairs.diff_updates_memory, pairs.weights_memory
     return jax.tree.map(lambda memory: memory[slot], memories)
-
-
-def lengths(pairs: Pairs) -> tuple[Array, Array]:
-    """The norms of every s and of every y, each shaped (pairs, leaves)."""
-    norms = jax.vmap(vectors.leaf_norms)
-    return norms(pairs.diff_params_memory), norms(pairs.diff_updates_memory)
 
 
 def inverse_hessian_product(
@@ -71,12 +95,12 @@ def inverse_hessian_product(
     ages = jnp.arange(len(pairs.weights_memory))
 
     def backward(vector: Vector, age: Array) -> tuple[Vector, Array]:
-        step, change, weight = pair(pairs, age)
+        step, change, weight = _pair(pairs, age)
         coefficient = weight * vectors.dot(step, vector)
         return vectors.add(vector, -coefficient, change), coefficient
 
     def forward(vector: Vector, inputs: tuple[Array, Array]) -> tuple[Vector, None]:
-        step, change, weight = pair(pairs, inputs[0])
+        step, change, weight = _pair(pairs, inputs[0])
         coefficient = inputs[1] - weight * vectors.dot(change, vector)
         return vectors.add(vector, coefficient, step), None
 
@@ -84,7 +108,7 @@ def inverse_hessian_product(
     vector, coefficients = jax.lax.scan(backward, pairs.updates, ages)
     vector = initial(vector)
     # Scale the initial matrix so that it fits the newest pair.
-    _, change, weight = pair(pairs, 0)
+    _, change, weight = _pair(pairs, 0)
     scale = 1 / (weight * vectors.dot(change, initial(change)))
     scale = jnp.where(weight > 0, scale, first_length / vectors.norm(vector))
     vector = vectors.times(jnp.where(jnp.isfinite(scale), scale, 0), vector)
@@ -101,7 +125,10 @@ def _initial_matrix(problem: Problem, pairs: Pairs, gradient_norms: Array) -> An
     # ‖s‖/‖y‖ estimates a leaf's inverse curvature. Pairs count by their weight, and no
     # difference is known to less than its rounding error. Thanks to that floor, a leaf
     # whose steps were too short to change it gets longer ones.
-    steps, changes = lengths(pairs)
+    steps, changes = (
+        jax.vmap(vectors.leaf_norms)(x)
+        for x in (pairs.diff_params_memory, pairs.diff_updates_memory)
+    )
     rounding = epsilon(pairs.params)
     weights = jnp.sqrt(pairs.weights_memory)[:, None]
     point_norms = vectors.leaf_norms(pairs.params)

@@ -2,6 +2,9 @@
 
 At a minimum the tangent gradient g(X, θ) is zero for all θ. So dX = −H⁻¹·∂g/∂θ·dθ,
 where H is the Riemannian Hessian. The iterations that led there play no part.
+
+If the loss has a symmetry, H is singular, and its pseudoinverse takes the place of H⁻¹.
+That is the derivative of the nearest solution.
 """
 
 from collections.abc import Callable
@@ -12,18 +15,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from stiefax._solver import convergence, vectors
+from stiefax._solver import noise, scales, vectors
 from stiefax._solver.problem import Position, Problem, epsilon
 from stiefax._solver.vectors import Vector
 
 # Along a symmetry of the loss, H has eigenvalues of either sign that are as large as
-# the gradient, or as a rounding error. Adding this multiple of that makes H definite.
-_SHIFT_FACTOR = 4
-# The solve is repeated on its residual, which squares the bias that the shift gives.
-_REFINEMENTS = 2
-# A solve that leaves this share of its right-hand side has failed: H is singular in a
-# direction that the derivative needs. Successful solves leave orders of magnitude less.
-_MOST_RESIDUAL = 1e-2
+# the gradient, or as a rounding error. Up to this multiple of that, they count as zero.
+_NULL_FACTOR = 16
 
 
 @jax.custom_jvp
@@ -55,13 +53,17 @@ def _attach_jvp(primals: Any, tangents: Any) -> Any:
 def _solve_hessian(
     problem: Problem, point: Vector, found: Position, converged: Array, right: Vector
 ) -> Vector:
-    """H⁻¹·right, for the tangent part of `right`."""
+    """H⁺·right, for the tangent part of `right`."""
     constant = jax.lax.stop_gradient(problem)
-    energy = convergence.measured_noise(constant, found) / epsilon(point)
-    moves = convergence.equilibrate(
-        constant, found.point, constant.hessian(found.point), energy
-    ).moves
-    hessian = problem.hessian(point)
+    energy = noise.measured(constant, found) / epsilon(point)
+    fixed_hessian, accuracy = constant.hessian(found.point)
+    moves, _ = scales.equilibrate(constant, found.point, fixed_hessian, energy)
+    # Leaves share the stiffest one's scale, so that "nearest" is meant in the plain
+    # norm. Only one whose derivative would lose a third of its digits gets a scale of
+    # its own.
+    least = jnp.min(jnp.stack([jnp.min(move) for move in moves]))
+    moves = [jnp.maximum(move * epsilon(point) ** (1 / 6), least) for move in moves]
+    hessian, _ = problem.hessian(point)
 
     # In the variables dX/moves, the Hessian over the energy has a norm of about 1. The
     # identity on the normal space makes it invertible.
@@ -75,7 +77,7 @@ def _solve_hessian(
     gradient = vectors.divided(constant.project(found.point, found.gradient), energy)
     slopes = vectors.leaf_norms(gradient) * vectors.leaf_norms(moves) ** 2
     slope = jnp.max(slopes / constant.sizes(found.point))
-    shift = _SHIFT_FACTOR * (slope + epsilon(point))
+    shift = _NULL_FACTOR * (slope + accuracy)
 
     def precondition(vector: Vector) -> Vector:
         if constant.preconditioner is None:
@@ -86,7 +88,7 @@ def _solve_hessian(
         return vectors.add(direction, 1, vectors.add(vector, -1, tangent))
 
     def solve(multiply: Callable[[Vector], Vector], right: Vector) -> Vector:
-        return _regularized_solve(multiply, precondition, shift, right, converged)
+        return _pseudoinverse(multiply, precondition, shift, right, converged)
 
     right = vectors.times(moves, vectors.divided(right, energy))
 
@@ -100,32 +102,44 @@ def _solve_hessian(
     return vectors.times(moves, problem.project(point, solved))
 
 
-def _regularized_solve(
+def _pseudoinverse(
     multiply: Callable[[Vector], Vector],
     precondition: Callable[[Vector], Vector],
     shift: Array,
     right: Vector,
     converged: Array,
 ) -> Vector:
-    """Conjugate gradients on the shifted matrix. It gives NaN if it fails."""
-    length = vectors.norm(right)
-    unit = vectors.divided(right, jnp.where(length == 0, 1, length))
+    """Projects onto the range of H, solves, and projects again.
 
-    def refine(_: int, carry: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
-        solved, residual = carry
-        correction, _ = jax.scipy.sparse.linalg.cg(
-            lambda vector: vectors.add(multiply(vector), shift, vector),
-            residual,
-            tol=0,
-            atol=_SHIFT_FACTOR * epsilon(right),
-            M=precondition,
-        )
-        solved = vectors.add(solved, 1, correction)
-        return solved, vectors.add(unit, -1, multiply(solved))
+    Conjugate gradients on Hy = Hv stay in the range, so they give the projection y of
+    v. They run on H plus the shift, and once more on what is left, which squares that
+    bias.
+    """
 
-    start = vectors.times(0, unit), vectors.times(converged, unit)
-    solved, residual = jax.lax.fori_loop(0, _REFINEMENTS, refine, start)
-    is_right = converged & (vectors.norm(residual) <= _MOST_RESIDUAL)
+    def stage(vector: Vector, projects: Array) -> tuple[Vector, None]:
+        length = vectors.norm(vector)
+        unit = vectors.divided(vector, jnp.where(length == 0, 1, length))
+
+        def refine(_: int, solved: Vector) -> Vector:
+            left = vectors.add(unit, -1, solved)
+            image = multiply(vectors.where(projects, left, solved))
+            # A projection stops before it resolves the eigenvalues that count as zero.
+            null_image = shift * (vectors.norm(left) + epsilon(unit))
+            correction, _ = jax.scipy.sparse.linalg.cg(
+                lambda vector: vectors.add(multiply(vector), shift, vector),
+                vectors.where(projects, image, vectors.add(unit, -1, image)),
+                tol=0,
+                atol=jnp.where(projects, null_image, noise.MARGIN * epsilon(unit)),
+                # A preconditioner would make the projection oblique.
+                M=lambda vector: vectors.where(projects, vector, precondition(vector)),
+            )
+            return vectors.add(solved, 1, correction)
+
+        solved = jax.lax.fori_loop(0, 2, refine, vectors.times(0, unit))
+        return vectors.times(length, solved), None
+
+    start = vectors.where(converged, right, vectors.times(0, right))
+    solved, _ = jax.lax.scan(stage, start, jnp.array([True, False, True]))
     # A zero cotangent stays zero, so that a caller can mask out the solves that failed.
-    solved = vectors.times(jnp.where(is_right, length, jnp.nan), solved)
-    return optax.tree.where(length == 0, right, solved)  # type: ignore[return-value]
+    is_known = converged | (vectors.norm(right) == 0)
+    return vectors.times(jnp.where(is_known, 1, jnp.nan), solved)

@@ -1,8 +1,6 @@
 """The solver as a gradient transformation."""
 
-import difflib
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,8 +15,8 @@ from stiefax._leaves import leafwise, parts
 from stiefax._leaves.masks import Mask
 from stiefax._leaves.roles import Role
 from stiefax._optim import states
-from stiefax._solver import iteration, problem, vectors
-from stiefax._solver.iteration import Memory
+from stiefax._solver import iteration, memory, problem, vectors
+from stiefax._solver.memory import Memory, Stage
 from stiefax._solver.problem import Position, Problem
 from stiefax._solver.unknowns import Unknowns
 from stiefax._solver.vectors import Vector
@@ -36,7 +34,7 @@ class CayleyLBFGSState(NamedTuple):
     @property
     def converged(self) -> Array:
         """Whether the last update found its point converged, as `minimize` would."""
-        return self.memory.failures == iteration.CONVERGED
+        return self.memory.opened().stage == Stage.CONVERGED
 
 
 def cayley_lbfgs(
@@ -45,12 +43,12 @@ def cayley_lbfgs(
     memory_size: int = 10,
     preconditioner: Callable[[PyTree, PyTree], PyTree] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """L-BFGS with a line search along the Cayley curve, for a deterministic loss.
+    """`minimize`'s L-BFGS and Newton steps, one for each update. The loss is fixed.
 
     It is called as `optax.lbfgs` is, and moves constrained and free leaves together.
-    Each update is one iteration of `minimize`. It is zero if the line search fails, and
-    once `state.converged` is true. The first update of a start off the manifold only
-    moves it there. Extra arguments of `update` reach `value_fn` if it accepts them.
+    A determinant keeps its sign. An update is zero if the line search fails, and once
+    `state.converged` is true. The first update of a start off the manifold only
+    moves it there. Extra arguments of `update` go to `value_fn`.
 
     Args:
       mask: as in `minimize`.
@@ -84,11 +82,12 @@ def cayley_lbfgs(
         leaves = unknowns.by_path(params, parts.POINTS)
         selected = {path: leaves[path] for path in unknowns.layouts}
         states.warn_if_off_manifold(selected, repair=True)
-        memory = iteration.start(leaves, memory_size)
+        parts.check_rotations(selected, unknowns.layouts)
+        empty = memory.empty(leaves, memory_size).stored()
         return CayleyLBFGSState(
-            value=jnp.full_like(memory.unit, jnp.inf),
+            value=jnp.full_like(empty.unit, jnp.inf),
             grad=optax.tree.zeros_like(unknowns.only(params)),
-            memory=memory,
+            memory=empty,
             selection=parts.selection(params, unknowns.layouts),
         )
 
@@ -99,9 +98,11 @@ def cayley_lbfgs(
         *,
         value: Any = None,
         value_fn: Callable[..., Any] | None = None,
+        grad: PyTree = None,
         **extra_args: Any,
     ) -> tuple[PyTree, CayleyLBFGSState]:
         leaf_checks.params_given(params)
+        leaf_checks.state_type(state, CayleyLBFGSState)
         if value is None or value_fn is None:
             raise ValueError(
                 "A line search needs the loss. Call tx.update(grad, state, params, "
@@ -110,7 +111,7 @@ def cayley_lbfgs(
         unknowns = Unknowns(params, mask)
         parts.check_selection(state.selection, unknowns.layouts, params)
         parts.check_gradients(unknowns.only(updates), unknowns.only(params), None)
-        loss = functools.partial(value_fn, **_arguments_for(value_fn, extra_args))
+        loss = functools.partial(value_fn, **extra_args)
         point = unknowns.to_vector(params, parts.POINTS)
         gradient: Any = unknowns.to_vector(updates, parts.GRADIENTS)
         gradient = optax.tree.cast_like(gradient, point)
@@ -118,41 +119,24 @@ def cayley_lbfgs(
 
         with jax.default_matmul_precision("highest"):
             posed = problem.pose(unknowns, point, loss, preconditioner=preconditioner)
-            memory = _convert(state.memory, unknowns.stack)
-            change, there, memory = _update(posed, here, memory)
+            stored = _convert(state.memory, unknowns.stack)
+            change, there, stored = _update(posed, here, stored)
         conjugated: Any = optax.tree.conj(there.gradient)
         grad = unknowns.to_tree(conjugated, parts.GRADIENTS)
         return unknowns.to_tree(change, parts.POINTS), CayleyLBFGSState(
             there.value,
             trees.rebuild(state.grad, trees.by_path(grad)),
-            _convert(memory, unknowns.unstack),
+            _convert(stored, unknowns.unstack),
             state.selection,
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _arguments_for(value_fn: Any, extra_args: dict[str, Any]) -> dict[str, Any]:
-    """Those that the loss accepts. Others may be meant for another part of a chain."""
-    _, *parameters = inspect.signature(value_fn).parameters.values()
-    names = [each.name for each in parameters]
-    if any(each.kind is each.VAR_KEYWORD for each in parameters):
-        # Optax's line searches take `grad` for themselves.
-        names += extra_args.keys() - {"grad"}
-    missing = [name for name in names if name not in extra_args]
-    for given in extra_args.keys() - {"grad", *names}:
-        if nearest := difflib.get_close_matches(given, missing, 1):
-            raise ValueError(
-                f"update got the argument {given!r}, which value_fn does not take. It "
-                f"does take {nearest[0]!r}, which was not given. Correct the name."
-            )
-    return {name: extra_args[name] for name in names if name in extra_args}
-
-
-def _convert(memory: Memory, convert: Callable[[Any, int], Any]) -> Memory:
+def _convert(stored: Memory, convert: Callable[[Any, int], Any]) -> Memory:
     """The state holds the pairs by path, and the iteration works on stacks."""
-    pairs = memory.pairs
-    return memory._replace(
+    pairs = stored.pairs
+    return stored._replace(
         pairs=pairs._replace(
             params=convert(pairs.params, 0),
             updates=convert(pairs.updates, 0),
@@ -164,10 +148,10 @@ def _convert(memory: Memory, convert: Callable[[Any, int], Any]) -> Memory:
 
 @jax.jit
 def _update(
-    posed: Problem, here: Position, memory: Memory
+    posed: Problem, here: Position, stored: Memory
 ) -> tuple[Vector, Position, Memory]:
     tangent = posed.project(here.point, here.gradient)
-    there, _, memory = iteration.advance(posed, here, tangent, memory)
+    there, _, state = iteration.advance(posed, here, tangent, stored.opened())
 
     # What was known at a point off the manifold is of no use on it.
     roles = Role.MATRIX, Role.NUMBER
@@ -175,13 +159,13 @@ def _update(
     restored, disturbed = leafwise.unzip(found, 2)
     point = problem.replaced(here.point, restored)
     unevaluated = here._replace(point=point, value=jnp.full_like(here.value, jnp.inf))
-    empty = iteration.start(point, len(memory.pairs.weights_memory))
+    empty = memory.empty(point, len(stored.pairs.weights_memory))
     is_off = jnp.any(jnp.array([jnp.any(each) for each in disturbed.values()]))
-    there, memory = optax.tree.where(is_off, (unevaluated, empty), (there, memory))  # type: ignore[misc, str-unpack, assignment]
+    there, state = optax.tree.where(is_off, (unevaluated, empty), (there, state))  # type: ignore[misc, str-unpack, assignment]
 
     # Adding 0·gradient shows a NaN in its own matrix, as the other optimisers do.
     change = vectors.add(vectors.add(there.point, -1, here.point), 0, tangent)
-    return change, there, memory
+    return change, there, state.stored()
 
 
 def _restore(point: Array) -> tuple[Array, Array]:

@@ -18,7 +18,7 @@ from stiefax._solver.vectors import Vector
 # The usual constants for quasi-Newton methods (Nocedal and Wright, section 3.1).
 _SUFFICIENT_DECREASE, _CURVATURE = 1e-4, 0.9
 # As in `optax.lbfgs`.
-_MOST_TRIALS = 20
+MOST_TRIALS = 20
 # The longest step tried. Beyond it the Cayley curve barely moves, and its solve, whose
 # condition number is 1 + 16²/4 here, becomes inaccurate.
 _LONGEST_STEP = 16.0
@@ -40,6 +40,7 @@ class _Search(NamedTuple):
     near: _Sample  # The best acceptable sample that still leads downhill.
     far: _Sample  # The nearest sample beyond the minimum, or infinitely far.
     best: Position
+    best_distance: Array
     distance: Array  # Of the next trial.
     trials: Array
     done: Array
@@ -51,9 +52,9 @@ def search(
     direction: Vector,
     slope: Array,
     noise: Array,
-    wanted: Array,
-) -> tuple[Position, Array]:
-    """The position found, which is `here` if none was acceptable, and the trials made.
+    most_trials: Array,
+) -> tuple[Position, Array, Array]:
+    """The position found, its distance, and the trials made. A failure gives `here`.
 
     Args:
       problem: what is minimised.
@@ -62,9 +63,9 @@ def search(
       slope: of the loss along the direction.
       noise: the rounding error of the loss. Within it, slopes decide alone, as in the
         approximate Wolfe conditions of Hager and Zhang (2005).
-      wanted: whether to search at all.
+      most_trials: up to `MOST_TRIALS`.
     """
-    lengths = vectors.leaf_norms(direction)
+    slope, lengths = slope.astype(here.value.dtype), vectors.leaf_norms(direction)
     longest_leaf = jnp.max(lengths, where=problem.is_constrained(direction), initial=0)
     longest = (_LONGEST_STEP / longest_leaf).astype(slope.dtype)
 
@@ -87,19 +88,22 @@ def search(
             near,
             far,
             optax.tree.where(decreased, there, state.best),  # type: ignore[arg-type]
+            jnp.where(decreased, new.distance, state.best_distance),
             jnp.minimum(_next_distance(near, far, noise), longest),
             state.trials + 1,
             (decreased & is_flat) | (is_near & (new.distance >= longest)),
         )
 
     def unfinished(state: _Search) -> Array:
-        return ~state.done & (state.trials < _MOST_TRIALS)
+        return ~state.done & (state.trials < most_trials)
 
     zero = jnp.zeros_like(slope)
     near, far = _Sample(zero, zero, slope), _Sample(zero + jnp.inf, zero, zero)
-    start = _Search(near, far, here, jnp.minimum(1, longest), jnp.int32(0), ~wanted)
+    start = _Search(
+        near, far, here, zero, jnp.minimum(1, longest), jnp.int32(0), ~(slope < 0)
+    )
     state = jax.lax.while_loop(unfinished, try_next, start)
-    return state.best, state.trials
+    return state.best, state.best_distance, state.trials
 
 
 def _next_distance(near: _Sample, far: _Sample, noise: Array) -> Array:

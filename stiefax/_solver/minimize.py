@@ -1,25 +1,20 @@
-"""Runs the solver's iteration until it stops."""
+"""The solver as one call: its arguments, and its result in the user's own form."""
 
-import functools
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array
 from jax.typing import ArrayLike
 
 from stiefax._base import checks, leaf_checks
 from stiefax._base.trees import PyTree
 from stiefax._leaves import parts
 from stiefax._leaves.masks import Mask
-from stiefax._solver import derivatives, iteration, problem, vectors
-from stiefax._solver.iteration import Memory
-from stiefax._solver.problem import Position, Problem
-from stiefax._solver.solution import History, Solution, Status
+from stiefax._solver import loop, problem
+from stiefax._solver.memory import Memory
+from stiefax._solver.solution import Solution
 from stiefax._solver.unknowns import Unknowns
-from stiefax._solver.vectors import Vector
-from stiefax._step import orthogonalize
 
 
 def minimize(
@@ -38,15 +33,18 @@ def minimize(
 ) -> Solution:
     """Finds a local minimum of a deterministic loss, with chosen leaves orthonormal.
 
-    It runs L-BFGS along the Cayley curve, from the nearest orthonormal start. A later
-    call with the same loss and shapes reuses the compiled solver. The solution can be
-    differentiated with respect to `args` and to whatever the loss closes over.
+    It runs L-BFGS and then Newton's method along the Cayley curve, from the nearest
+    orthonormal start. Each real square matrix is tried with both signs of its
+    determinant, if there are at most eight. A later call with the same loss and shapes
+    reuses the compiled solver. The solution can be differentiated with respect to
+    `args` and to whatever the loss closes over.
 
     Args:
       loss: a smooth function `loss(params, *args)` with a real scalar result. It is
         traced at the highest matmul precision.
       params: the start. Real and complex leaves are the unknowns, in single or double
-        precision. All other leaves are carried along unchanged.
+        precision. Integers are refused, unless a module holds them. Those, and all
+        other leaves, are carried along unchanged.
       mask: as in `constrain`. `None` reads every leaf as `"stack"`, and `False` leaves
         every leaf free.
       args: further arguments of the loss.
@@ -77,13 +75,22 @@ def minimize(
     with jax.default_matmul_precision("highest"):
         posed = problem.pose(unknowns, start, loss, args, has_aux, preconditioner)
         recorded_steps = int(max_steps) if history else None
-        found = _solve(
-            posed, start, memory, tolerance, max_steps, memory_size, recorded_steps
+        found = loop.solve(
+            posed,
+            start,
+            memory,
+            tolerance,
+            max_steps,
+            memory_size,
+            recorded_steps,
+            unknowns.rotations,
         )
     # The description is part of the tree's structure, so it survives `jit` and `vmap`.
     description = {path: {text: None} for path, text in unknowns.describe().items()}
-    return found._replace(
-        params=unknowns.to_params(found.params), _memory=(description, found._memory)
+    return dataclasses.replace(
+        found,
+        params=unknowns.to_params(found.params),
+        _memory=(description, found._memory),
     )
 
 
@@ -104,82 +111,3 @@ def _resumed(resume: Any, unknowns: Unknowns, memory_size: int) -> Memory | None
             f"{memory_size}. Pass one solution, with its own memory_size."
         )
     return memory
-
-
-class _Progress(NamedTuple):
-    here: Position
-    tangent: Vector
-    memory: Memory
-    steps: Array
-    history: History | None
-    may_move: Array
-
-
-@functools.partial(jax.jit, static_argnums=(5, 6))
-def _solve(
-    posed: Problem,
-    start: Vector,
-    memory: Memory | None,
-    tolerance: Array | None,
-    max_steps: Array,
-    memory_size: int,
-    recorded_steps: int | None,
-) -> Solution:
-    """The solution, with a vector for its `params`."""
-    arguments = jax.lax.stop_gradient((posed, start, memory, tolerance, max_steps))
-    end = _iterate(*arguments, memory_size, recorded_steps)
-    gradient_norm = vectors.norm(end.tangent)
-    status = iteration.status(end.memory, end.here.value, gradient_norm)
-    converged = status == Status.CONVERGED
-    point, value = derivatives.attach(posed, end.here, converged)
-    evaluations = 1 + end.memory.evaluations
-    solution = Solution(point, value, gradient_norm, end.steps, evaluations, converged)
-    aux = posed.objective(point)[1] if posed.has_aux else None
-    return solution._replace(
-        status=status, aux=aux, history=end.history, _memory=end.memory
-    )
-
-
-def _iterate(
-    posed: Problem,
-    start: Vector,
-    resumed: Memory | None,
-    tolerance: Array | None,
-    max_steps: Array,
-    memory_size: int,
-    recorded_steps: int | None,
-) -> _Progress:
-    def unfinished(progress: _Progress) -> Array:
-        here, tangent, memory, *_ = progress
-        status = iteration.status(memory, here.value, vectors.norm(tangent))
-        return progress.may_move & (status == Status.MAX_STEPS)
-
-    def advance(progress: _Progress) -> _Progress:
-        here, tangent, memory, steps, history, _ = progress
-        # When the steps have run out, one more iteration tests the last point.
-        may_move = steps < max_steps
-        here, tangent, memory = iteration.advance(
-            posed, here, tangent, memory, tolerance, may_move
-        )
-        stepped = may_move & (memory.failures != iteration.CONVERGED)
-        if history is not None:
-            entries = History(here.value, vectors.norm(tangent))
-            is_now = stepped & (jnp.arange(len(history.value)) == steps)
-            history = jax.tree.map(
-                functools.partial(jnp.where, is_now), entries, history
-            )
-        return _Progress(here, tangent, memory, steps + stepped, history, may_move)
-
-    point = problem.replaced(start, posed.on_manifold(orthogonalize.nearest, start))
-    here = posed.evaluate(point)
-    tangent = posed.project(point, here.gradient)
-    memory = iteration.start(point, memory_size)
-    if resumed is not None:
-        pairs = resumed.pairs._replace(params=point)
-        memory = memory._replace(pairs=pairs, unit=resumed.unit, reach=resumed.reach)
-    history = None
-    if recorded_steps is not None:
-        unknown = jnp.full(recorded_steps, jnp.nan, here.value.dtype)
-        history = History(unknown, unknown)
-    progress = _Progress(here, tangent, memory, jnp.int32(0), history, jnp.array(True))
-    return jax.lax.while_loop(unfinished, advance, progress)

@@ -31,7 +31,7 @@ class Position(NamedTuple):
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["objective", "preconditioner"],
-    meta_fields=["constrained", "has_aux", "has_hessian"],
+    meta_fields=["constrained", "has_aux"],
 )
 @dataclasses.dataclass(frozen=True)
 class Problem:
@@ -42,14 +42,12 @@ class Problem:
       preconditioner: from a point and a gradient to a direction, if there is one.
       constrained: whether each stack of a vector is on the manifold.
       has_aux: whether the loss has an auxiliary output.
-      has_hessian: whether JAX can differentiate the loss twice.
     """
 
     objective: Traced
     preconditioner: Traced | None
     constrained: tuple[bool, ...]
     has_aux: bool
-    has_hessian: bool
 
     def loss(self, point: Vector) -> Array:
         return self.objective(point)[0]
@@ -111,12 +109,13 @@ class Problem:
     def tangent_gradient(self, point: Vector) -> Vector:
         return self.project(point, self.evaluate(point).gradient)
 
-    def hessian(self, point: Vector) -> Callable[[Vector], Vector]:
-        """The product of the Riemannian Hessian with tangent vectors at a point.
+    def hessian(self, point: Vector) -> tuple[Callable[[Vector], Vector], float]:
+        """The Riemannian Hessian's product with tangent vectors, and its accuracy.
 
         It is the tangent part of the derivative of the tangent gradient.
         """
-        if self.has_hessian:
+        accuracy = epsilon(point)
+        if tracing.has_second_derivative(self.objective, point):
             # Reverse mode also works for a loss that has only a custom VJP.
             _, pullback = jax.vjp(self.tangent_gradient, point)
 
@@ -124,15 +123,16 @@ class Problem:
                 return optax.tree.conj(*pullback(optax.tree.conj(vector)))
         else:
             gradient, sizes = self.tangent_gradient(point), self.sizes(point)
+            # A step of √ε balances a forward difference's two errors.
+            accuracy **= 0.5
 
             def derivative(vector: Vector) -> Any:
-                # A step of √ε balances a forward difference's two errors.
                 length = jnp.max(vectors.leaf_norms(vector) / sizes)
-                step = epsilon(point) ** 0.5 / jnp.where(length == 0, 1, length)
+                step = accuracy / jnp.where(length == 0, 1, length)
                 nearby = self.tangent_gradient(vectors.add(point, step, vector))
                 return vectors.divided(vectors.add(nearby, -1, gradient), step)
 
-        return lambda vector: self.project(point, derivative(vector))
+        return lambda vector: self.project(point, derivative(vector)), accuracy
 
 
 def _skew_part_and_rest(point: Array, direction: Array) -> tuple[Array, Array]:
@@ -164,6 +164,13 @@ def pose(
 ) -> Problem:
     """Traces the user's functions, and refuses those that return the wrong thing."""
 
+    # A jitted function would keep the arrays that it closes over inside its program.
+    loss = (
+        getattr(loss, "__wrapped__", loss)
+        if isinstance(loss, jax.stages.Wrapped)
+        else loss
+    )
+
     def objective(args: tuple[Any, ...], point: Vector) -> tuple[Array, Any]:
         result = loss(unknowns.to_params(point), *args)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
@@ -183,23 +190,6 @@ def pose(
         direction = unknowns.to_vector(found, parts.POINTS)
         return optax.tree.cast_like(direction, gradient)  # type: ignore[return-value]
 
-    traced, traced_preconditioner = tracing.trace(objective, args, point), None
-    try:
-        traced = tracing.identified(traced, _two_derivatives, point)
-        has_hessian = True
-    # These are what JAX raises for a callback or a loop that it cannot differentiate.
-    except (NotImplementedError, TypeError, ValueError):
-        has_hessian = False
-    if preconditioner is not None:
-        traced_preconditioner = tracing.identified(
-            tracing.trace(precondition, (), point, point), Traced.__call__, point, point
-        )
-    return Problem(
-        traced, traced_preconditioner, unknowns.constrained, has_aux, has_hessian
-    )
-
-
-def _two_derivatives(objective: Traced, point: Vector) -> Any:
-    gradient = jax.grad(lambda point: objective(point)[0])
-    first, pullback = jax.vjp(gradient, point)
-    return objective(point), first, pullback(point)
+    traced = tracing.trace(objective, args, point, differentiated=True)
+    inverse = preconditioner and tracing.trace(precondition, (), point, point)
+    return Problem(traced, inverse, unknowns.constrained, has_aux)  # type: ignore[arg-type]

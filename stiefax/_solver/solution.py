@@ -1,8 +1,10 @@
 """What `minimize` returns."""
 
+import dataclasses
 import enum
 from typing import Any, NamedTuple
 
+import flax.serialization
 import jax
 import numpy as np
 from jax import Array
@@ -14,8 +16,8 @@ class Status(enum.IntEnum):
     """Why a solve stopped. `Solution.status` is an integer array equal to one of these.
 
     Attributes:
-      CONVERGED: the loss cannot fall by more than its rounding error, or the norm of
-        the tangent gradient has met the `tolerance` that was given.
+      CONVERGED: the point is no saddle and no maximum. The loss cannot fall by more
+        than its rounding error, or the tangent gradient has met the given `tolerance`.
       MAX_STEPS: the steps ran out. `resume` goes on from there.
       STALLED: no step lowers the loss, though the point has not converged. The loss has
         a kink or turns NaN nearby, or the problem needs a wider dtype.
@@ -35,22 +37,10 @@ class History(NamedTuple):
     gradient_norm: Array
 
 
-class _Fields(NamedTuple):
-    params: PyTree
-    value: Array
-    gradient_norm: Array
-    steps: Array
-    evaluations: Array
-    converged: Array
-
-
-# Programs unpack a solution into its six fields, so the rest are plain attributes.
-_ATTRIBUTES = "status", "aux", "history", "_memory"
-
-
-@jax.tree_util.register_pytree_with_keys_class
-class Solution(_Fields):
-    """What `minimize` found. It unpacks into the first six of these attributes.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Solution:
+    """What `minimize` found. It is a pytree, which Flax, Orbax and pickle store whole.
 
     Attributes:
       params: the best finite point, to within the rounding error of the loss.
@@ -65,27 +55,22 @@ class Solution(_Fields):
       history: with `history=True`, the arrays `value` and `gradient_norm`.
     """
 
+    params: PyTree
+    value: Array
+    gradient_norm: Array
+    steps: Array
+    evaluations: Array
+    converged: Array
     status: Any = None
     aux: Any = None
-    history: Any = None
-    # What `resume` needs: a description of the unknowns, and the curvature pairs.
+    history: History | None = None
+    # What `resume` needs: a description of the unknowns, and the solver's memory.
     _memory: Any = None
 
-    def _replace(self, **changes: Any) -> "Solution":  # type: ignore[override]
-        values = {name: getattr(self, name) for name in (*self._fields, *_ATTRIBUTES)}
-        if unknown := changes.keys() - values.keys():
-            raise ValueError(f"A Solution has no field {min(unknown)!r}.")
-        return self.tree_unflatten(None, list((values | changes).values()))
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
-        keys = map(jax.tree_util.GetAttrKey, (*self._fields, *_ATTRIBUTES))
-        return [(key, getattr(self, key.name)) for key in keys], None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, children: Any) -> "Solution":
-        count = len(cls._fields)
-        solution = cls(*children[:count])
-        vars(solution).update(zip(_ATTRIBUTES, children[count:], strict=True))
+    def __new__(cls, *stored: Any, **_: Any) -> "Solution":
+        """Opens stored data: version 0.1 pickled the first six fields as a tuple."""
+        solution = super().__new__(cls)
+        vars(solution).update(zip(_NAMES, stored, strict=False))
         return solution
 
     def __repr__(self) -> str:
@@ -94,4 +79,24 @@ class Solution(_Fields):
             status, jax.core.Tracer
         ):
             status = np.array([each.name for each in Status])[np.asarray(status)]
-        return f"Solution(status={status}, {super().__repr__().partition('(')[2]}"
+        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in _NAMES[:6])
+        return f"Solution(status={status}, {fields})"
+
+
+_NAMES = [field.name for field in dataclasses.fields(Solution)]
+
+
+def _restore(target: Solution, stored: dict[str, Any]) -> Solution:
+    """Opens stored data: version 0.1 gave Flax only the first six fields."""
+    like = {name: getattr(target, name) for name in stored}
+    return Solution(**flax.serialization.from_state_dict(like, stored))
+
+
+flax.serialization.register_serialization_state(
+    Solution,
+    lambda solution: {
+        name: flax.serialization.to_state_dict(getattr(solution, name))
+        for name in _NAMES
+    },
+    _restore,
+)

@@ -3,18 +3,24 @@
 A cache keyed on the function would miss every lambda. Worse, it would keep the old
 value of any variable that the loss reads. So the loss is traced on every call, which is
 cheap. The arrays that it closes over become arguments, and the rest of it is compared
-by the text of its lowered program.
+by the structure of its jaxpr.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from stiefax._base.trees import PyTree
+
+# The parameters that hold a custom derivative, as a function that is new on each trace.
+_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,10 +43,16 @@ class Traced:
         return self.program.run(self.arrays, *arguments)
 
 
-def trace(function: Callable[..., Any], args: PyTree, *examples: Any) -> Traced:
+def trace(
+    function: Callable[..., Any],
+    args: PyTree,
+    *examples: Any,
+    differentiated: bool = False,
+) -> Traced:
     """`function(args, *arguments)` for arguments like the examples, with `args` bound.
 
-    The result is equal to no other, until `identified` gives it a key.
+    It equals any other that computes the same from its arrays. If it is going to be
+    `differentiated`, their custom derivatives have to be the same too.
     """
     leaves, structure = jax.tree.flatten(args)
     is_data = [
@@ -64,29 +76,63 @@ def trace(function: Callable[..., Any], args: PyTree, *examples: Any) -> Traced:
         flat = jax.tree.leaves((data, arguments))
         return jax.tree.unflatten(results, jax.core.eval_jaxpr(jaxpr, constants, *flat))
 
-    return Traced(_Program(object(), run), (list(traced.consts), data))
+    arrays, rules = (list(traced.consts), data), set[str]()
+    # Some versions of JAX keep the outermost constants in the jaxpr too.
+    key: Any = results, _structure(jaxpr, rules)[:-1]  # type: ignore[index]
+    if differentiated and rules:
+        anonymous = Traced(_Program(object(), run), arrays)
+        key += tuple(_structure(x, rules) for x in _derivatives(anonymous, *examples))
+    return Traced(_Program(key, run), arrays)
 
 
-def identified(traced: Traced, use: Callable[..., Any], *examples: Any) -> Traced:
-    """Makes a traced function equal to all others for which `use` lowers alike.
+def has_second_derivative(objective: Traced, point: Any) -> bool:
+    return len(_derivatives(objective, point)) == 2
 
-    `use(traced, *examples)` must do all that the solver does with the function, such
-    as differentiating it, because functions of equal value can have other derivatives.
-    If JAX cannot trace that, its error is raised here.
-    """
 
-    def program(arrays: PyTree, *arguments: Any) -> Any:
-        return use(Traced(traced.program, arrays), *arguments)
+def _derivatives(objective: Traced, point: Any) -> list[Any]:
+    """The jaxprs of the first derivative and, if JAX can trace it, of the second."""
 
-    used = jax.jit(program, keep_unused=True).trace(traced.arrays, *examples)
-    leaves = jax.tree.leaves((traced, examples))
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-        # The caller's own `jit` caches this call, and may bind axes that the loss uses.
-        return traced
-    lowered = used.lower()
-    text = lowered.as_text()
-    if "callback" in text:
-        # The text does not say which Python function is called back.
-        return traced
-    key = text, lowered.out_tree
-    return Traced(_Program(key, traced.program.run), traced.arrays)
+    def first(objective: Traced, point: Any) -> Any:
+        return jax.grad(lambda point: objective(point)[0])(point)
+
+    def second(objective: Traced, point: Any) -> Any:
+        return jax.vjp(functools.partial(first, objective), point)[1](point)
+
+    found = [jax.make_jaxpr(first)(objective, point)]
+    # These are what JAX raises for a callback or a loop that it cannot differentiate.
+    with contextlib.suppress(NotImplementedError, TypeError, ValueError):
+        found.append(jax.make_jaxpr(second)(objective, point))
+    return found
+
+
+def _structure(value: Any, rules: set[str]) -> Hashable:
+    """A key for a jaxpr or a parameter. Custom derivatives are noted in `rules`."""
+    if isinstance(value, tuple | list):
+        return type(value), *(_structure(each, rules) for each in value)
+    if isinstance(value, jax.Array | np.ndarray) and not isinstance(
+        value, jax.core.Tracer
+    ):
+        return _contents(value)
+    if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        return value if isinstance(value, Hashable) else object()
+    jaxpr, numbers = getattr(value, "jaxpr", value), dict[Any, int]()
+
+    def atom(each: Any) -> Hashable:
+        if isinstance(each, core.Literal):
+            return each.aval, _contents(each.val)
+        return each.aval, numbers.setdefault(each, len(numbers))
+
+    parts: list[Hashable] = [*map(atom, (*jaxpr.constvars, *jaxpr.invars))]
+    for equation in jaxpr.eqns:
+        rules |= equation.params.keys() & _RULES
+        params = [each for each in equation.params.items() if each[0] not in _RULES]
+        atoms = map(atom, (*equation.invars, *equation.outvars))
+        parts.append((equation.primitive, _structure(params, rules), *atoms))
+    constants = _structure(getattr(value, "consts", ()), rules)
+    return *parts, *map(atom, jaxpr.outvars), constants
+
+
+def _contents(array: Any) -> Hashable:
+    if jax.dtypes.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    return np.shape(array), hashlib.sha256(np.asarray(array).tobytes()).digest()

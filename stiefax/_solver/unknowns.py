@@ -1,6 +1,7 @@
 """Translates between the user's parameters and the solver's vectors."""
 
 import collections
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -34,10 +35,17 @@ class Unknowns:
       layouts: of the selected leaves, by path.
       groups: the paths of the leaves in each stack of a vector.
       constrained: whether each stack is on the manifold.
+      rotations: whether each stack's determinants have to be 1.
     """
 
     def __init__(self, params: PyTree, mask: Mask) -> None:
         self._params = params
+        # A module may keep counters, but an integer in a plain container is a mistake.
+        plain, _ = jax.tree.flatten_with_path(
+            params, lambda node: not isinstance(node, Mapping | list | tuple)
+        )
+        for keys, leaf in plain:
+            leaf_checks.solver_start(trees.joined(keys), leaf)
         leaves = trees.by_path(params)
         self._leaves = {
             path: jnp.asarray(leaf)
@@ -63,9 +71,13 @@ class Unknowns:
         groups = collections.defaultdict(list)
         for path, leaf in self.by_path(params, parts.POINTS).items():
             kind = leaf.shape, leaf.dtype, meshes.explicit_spec(leaf)
-            groups[path in self.layouts, *kind].append(path)
+            layout = self.layouts.get(path)
+            groups[bool(layout), bool(layout and layout.is_rotation), *kind].append(
+                path
+            )
         self.groups = tuple(map(tuple, groups.values()))
         self.constrained = tuple(key[0] for key in groups)
+        self.rotations = tuple(key[1] for key in groups)
 
     def only(self, tree: PyTree) -> PyTree:
         """A tree like the parameters, with `None` for the leaves that are carried."""

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from stiefax._base import linalg
@@ -77,6 +78,10 @@ def add(vector: Vector, factor: Any, other: Vector) -> Vector:
     return jax.tree.map(jnp.add, vector, times(factor, other))
 
 
+def where(condition: Array, yes: Vector, no: Vector) -> Vector:
+    return optax.tree.where(condition, yes, no)  # type: ignore[return-value]
+
+
 def pattern(like: Vector, seed: Any) -> Vector:
     """A fixed vector with entries of order 1, which has no structure to speak of.
 
@@ -84,8 +89,8 @@ def pattern(like: Vector, seed: Any) -> Vector:
     compile much faster.
     """
 
-    def of_stack(stack: Array) -> Array:
-        index = jnp.arange(stack.size, dtype=jnp.uint32).reshape(stack.shape)
+    def of_stack(stack: Array, before: int) -> Array:
+        index = jnp.arange(stack.size, dtype=jnp.uint32).reshape(stack.shape) + before
         index += jnp.asarray(seed, jnp.uint32) * 7919 + 1
         # The multiplier is 2³² over the golden ratio, as in Fibonacci hashing.
         phase = (index * index * np.uint32(2654435769)) * (2 * np.pi / 2**32)
@@ -93,4 +98,5 @@ def pattern(like: Vector, seed: Any) -> Vector:
         values = jnp.exp(1j * phase) if is_complex else 2**0.5 * jnp.cos(phase)
         return jnp.zeros_like(stack) + values.astype(stack.dtype)
 
-    return [of_stack(stack) for stack in like]
+    starts = itertools.accumulate((stack.size for stack in like), initial=0)
+    return list(map(of_stack, like, starts))

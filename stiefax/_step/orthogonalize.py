@@ -1,5 +1,7 @@
 """Differentiable maps from any vectors to orthonormal ones."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -50,12 +52,12 @@ def gram_schmidt(vectors: ArrayLike) -> Array:
 def polar_factor(vectors: ArrayLike) -> Array:
     """The nearest matrices with orthonormal columns; no column is favoured."""
     vectors = _checked(vectors)
-    return _polar_factor(widen(vectors)).astype(vectors.dtype)
+    return _polar_factor(widen(vectors), False).astype(vectors.dtype)
 
 
-def nearest(matrices: Array) -> Array:
-    """The polar factors in at least single precision, accurate enough to start from."""
-    return newton_schulz_step(polar_factor(widen(matrices)))
+def nearest(matrices: Array, rotation: bool = False) -> Array:
+    """The polar factors, or the nearest rotations, accurate enough to start from."""
+    return newton_schulz_step(_polar_factor(widen(_checked(matrices)), rotation))
 
 
 def newton_schulz_step(matrix: Array) -> Array:
@@ -173,16 +175,20 @@ def _orthonormal_basis_jvp(
     return basis, rotated + matmul(change - matmul(basis, along), inverse)
 
 
-@jax.custom_jvp
-def _polar_factor(matrix: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _polar_factor(matrix: Array, rotation: bool) -> Array:
     basis, triangle = jnp.linalg.qr(scale(1 / linalg.largest_entry(matrix), matrix))
     left, _, right = jnp.linalg.svd(triangle)
+    if rotation:
+        # Reversing the least singular direction costs least (Kabsch 1976).
+        sign = jnp.linalg.slogdet(matmul(basis, matmul(left, right))).sign
+        left = left.at[..., -1].multiply(sign[..., None])
     return matmul(basis, matmul(left, right))
 
 
 @_polar_factor.defjvp
 def _polar_factor_jvp(
-    primals: tuple[Array], tangents: tuple[Array]
+    rotation: bool, primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[Array, Array]:
-    polar = _polar_factor(jax.lax.stop_gradient(*primals))
+    polar = _polar_factor(jax.lax.stop_gradient(*primals), rotation)
     return polar_derivative(polar, *primals, *tangents)

@@ -28,11 +28,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, or a name on the Hugging Face hub")
     add("out", metavar="OUT", type=Path, help="a new folder for the checkpoint")
+    add("--revision", metavar="NAME", help="a branch, tag or commit on the hub")
     add(
         "--text",
         metavar="FILE",
         type=Path,
-        help="UTF-8 text to learn and test on (default: State of the Union addresses)",
+        help="UTF-8 text to learn and test on: plain, or the field `text` of .jsonl, "
+        ".json, .csv or .tsv (default: State of the Union addresses)",
     )
     add(
         "--format",
@@ -56,7 +58,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     for flag, name, kind, meaning in (
         ("--weight-bits", "B", _whole(2, 16), "for the int formats (default: 4)"),
         ("--group-size", "G", _whole(3), "weights that share a grid (default: 64)"),
-        ("--activation-bits", "B", _whole(2, 16), "(default: unquantised)"),
+        ("--activation-bits", "B", _whole(2, 16), "8 or more (default: unquantised)"),
     ):
         add(flag, metavar=name, type=kind, help=meaning)
     return parser.parse_args(argv)

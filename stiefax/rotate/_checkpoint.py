@@ -1,6 +1,5 @@
 """Reads a checkpoint's tensors on demand, in the dtype that they are stored in."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,15 +9,15 @@ import safetensors
 from stiefax.rotate import _config, _files
 from stiefax.rotate._config import EMBEDDING, HEAD, Config
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_ADAPTER = "adapter_config.json"
+# Old checkpoints store the rotary angles. transformers recomputes them, as we do.
+_DERIVED = "rotary_emb.inv_freq"
 
 # One layer's tensors, by short names such as "q_proj.weight".
 Layer = dict[str, np.ndarray]
 
 
 class Checkpoint:
-    """A model on disk. Making one checks that it has every tensor that it needs.
+    """A model on disk. Making one checks that it has just the right tensors.
 
     Attributes:
       config: the model's settings.
@@ -38,6 +37,14 @@ class Checkpoint:
             tensor = self._checked(name, shape)
             sizes[self._places[name]] = tensor.nbytes
             dtypes.add(tensor.dtype)
+        unknown = self._places.keys() - dict(self._shapes()).keys()
+        if names := sorted(name for name in unknown if not name.endswith(_DERIVED)):
+            raise SystemExit(
+                f"{source} has tensors that its family does not use, such as "
+                f"{names[:3]}. A rotation could make them wrong, and the output would "
+                "lack them. If you do not need them, load the model in transformers "
+                "and save it again."
+            )
         self.bytes = sum(sizes.values())
         self.dtype = min(dtypes, key=lambda dtype: _DTYPES.index(dtype.name))
 
@@ -51,6 +58,11 @@ class Checkpoint:
         # Closing the file unmaps it, so only this tensor stays in memory.
         with safetensors.safe_open(path, "numpy") as file:
             return file.get_tensor(stored_name)
+
+    def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Each tensor by its name, without a head that is tied."""
+        names = (name for name, _ in self._shapes() if name != HEAD or not self.is_tied)
+        return ((name, self.tensor(name)) for name in names)
 
     def layer(self, index: int) -> Layer:
         names = self.config.layer_shapes
@@ -85,28 +97,11 @@ _DTYPES = "bfloat16", "float16", "float32"
 
 def _places(source: str) -> dict[str, tuple[Path, str]]:
     """For each tensor, its file and its name there."""
-    folder = _files.fetch_optional(source, [SINGLE, INDEX, _ADAPTER])
-    if (folder / _ADAPTER).is_file():
-        raise SystemExit(
-            f"{source} holds an adapter ({_ADAPTER}), which transformers would apply "
-            "and this command would drop. Merge it first, with merge_and_unload in "
-            "peft, and pass the folder that save_pretrained then writes."
-        )
-    # As in transformers, the single file wins over an index of shards.
-    names = [SINGLE]
-    if not (folder / SINGLE).is_file():
-        if (folder / INDEX).is_file():
-            with _files.reading(source, INDEX) as path:
-                index = json.loads(path.read_text(encoding="utf-8"))
-                names = sorted(set(index["weight_map"].values()))
-        elif not Path(source).is_dir() or any(folder.glob("pytorch_model*.bin")):
-            raise SystemExit(
-                f"{source} has no safetensors weights, and pickled ones (.bin) are not "
-                "read, since loading them can run code. To convert them, run: python "
-                '-c "import transformers as t; [each.from_pretrained('
-                f"'{source}').save_pretrained('converted') for each in "
-                '(t.AutoModelForCausalLM, t.AutoTokenizer)]"'
-            )
+    names = _files.weight_files(source)
+    if not Path(source, names[0]).is_file() and any(
+        Path(source).glob("pytorch_model*.bin")
+    ):
+        raise _files.pickled_weights(source)
     places: dict[str, tuple[Path, str]] = {}
     for name in names:
         with (

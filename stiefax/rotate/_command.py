@@ -2,7 +2,7 @@
 
 import argparse
 import functools
-import sys
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -30,12 +30,14 @@ from stiefax.rotate._training import Recipe
 LENGTH, MEASURED, HELD_OUT = 256, 16, 8
 
 
-def run(arguments: argparse.Namespace, **ablation: bool) -> None:
-    source, out, rounding = arguments.model, arguments.out, _rounding(arguments)
-    _output.check_path(out, source)
+def run(arguments: argparse.Namespace, **ablation: Any) -> None:
+    out, rounding = arguments.out, _rounding(arguments)
+    _output.check_path(out, arguments.model)
+    source = _files.locate(arguments.model, arguments.revision)
     config = _config.read(source)
-    measured, held_out = _windows(arguments, config)
-    companions = _files.fetch_optional(source, _files.COMPANIONS)
+    rounding.require_fit([x[1] for x in config.layer_shapes.values() if len(x) == 2])
+    measured, held_out = _windows(source, arguments.text, config)
+    _files.fetch_weights(arguments.model, source)
     model = Checkpoint(source, config)
     keep_tied = config.tied if arguments.keep_tied is None else arguments.keep_tied
     recipe = Recipe(rounding, arguments.steps, not keep_tied, **ablation)
@@ -45,25 +47,28 @@ def run(arguments: argparse.Namespace, **ablation: bool) -> None:
     with jax.default_matmul_precision("highest"):
         judge = Judge(model, held_out)
         moments = _statistics.measure(model, measured[:, :-1], recipe.rotates_residual)
-        with _output.Draft(out) as draft:
-            written, kind = _write_faithful(
-                draft, companions, judge, model, _candidates(model, moments, recipe)
+        scores = {"unquantised": judge.unquantised}
+        scores["source"] = judge.score(model, rounding, "scoring the source")
+        with _output.Draft(out, Path(source)) as draft:
+            kind, scores["output"] = _write_best(
+                draft,
+                judge,
+                model,
+                _candidates(model, moments, recipe),
+                rounding,
+                scores["source"],
             )
-            print("Scoring the rounded models.", file=sys.stderr)
-            scores = {
-                "unquantised": judge.unquantised,
-                "source": judge.score(model, rounding),
-                "output": judge.score(written, rounding),
-            }
+            size = draft.read().bytes
             folder = draft.publish()
 
     taken = "" if folder == out else f", since {out} was made meanwhile"
     print(f"Wrote {folder} with {kind}{taken}.")
-    sizes = (
-        f"{written.bytes / 1e6:,.1f} MB, and the source's {model.bytes / 1e6:,.1f} MB"
+    print(
+        f"Its weights take {size / 1e6:,.1f} MB, and the source's "
+        f"{model.bytes / 1e6:,.1f} MB."
     )
-    print(f"Its weights take {sizes}.")
     _print(scores, rounding, held_out[:, 1:].size)
+    print(f"\n{_next_step(folder, rounding)}")
 
 
 def _rounding(arguments: argparse.Namespace) -> Format:
@@ -77,23 +82,22 @@ def _rounding(arguments: argparse.Namespace) -> Format:
             "--format int or int-symmetric."
         )
     if (arguments.activation_bits or 8) < 8:
-        print(
-            f"Warning: {arguments.activation_bits}-bit activations may ruin the model. "
+        raise SystemExit(
+            f"{arguments.activation_bits}-bit activations would ruin the model. "
             "The down projection's input has outliers that only a rotation at run time "
-            "can spread, and an ordinary checkpoint has none. Use 8 bits or more.",
-            file=sys.stderr,
+            "can spread, and an ordinary checkpoint has none. Use 8 bits or more."
         )
     return rounding._replace(**given, activation_bits=arguments.activation_bits)
 
 
-def _windows(arguments: argparse.Namespace, config: _config.Config) -> Any:
-    tokenizer = _text.tokenizer(arguments.model)
+def _windows(source: str, text: Path | None, config: _config.Config) -> Any:
+    tokenizer = _text.tokenizer(source)
     length = min(LENGTH, config.context)
-    training, held_out = _text.split(arguments.text, tokenizer, length)
+    training, held_out = _text.split(text, tokenizer, length)
     vocabulary = config.shapes[_config.HEAD][0]
     if (largest := np.concatenate([training, held_out]).max()) >= vocabulary:
         raise SystemExit(
-            f"The tokenizer of {arguments.model} gives the token {largest}, but the "
+            f"The tokenizer of {source} gives the token {largest}, but the "
             f"model has only {vocabulary}. Use the tokenizer that it was trained with."
         )
     return training[:MEASURED], held_out[:HELD_OUT]
@@ -106,39 +110,57 @@ _Candidate = tuple[str, Transformation, bool]
 def _candidates(
     model: Checkpoint, moments: Any, recipe: Recipe
 ) -> Iterator[_Candidate]:
-    """From the most useful transformation to the one that any dtype can hold."""
+    """The most useful transformation, and then one that any dtype holds exactly."""
     kind = "learned rotations and scales" if recipe.steps else "closed-form scales"
     yield kind, _training.learn(model, moments, recipe), False
     yield "scales that are powers of two", _training.unrotated(model, moments), True
-    yield "the source's own scales", _training.unrotated(model), True
 
 
-def _write_faithful(
+def _write_best(
     draft: _output.Draft,
-    companions: Path,
     judge: Judge,
     model: Checkpoint,
     candidates: Iterator[_Candidate],
-) -> tuple[Checkpoint, str]:
-    """Writes the first candidate that computes the source's logits when read back."""
+    rounding: Format,
+    to_beat: Score,
+) -> tuple[str, Score]:
+    """Writes the first candidate that is the same function, and rounds no worse."""
     for kind, transformation, exact in candidates:
         stored = model.config.stored
         if transformation.shared:
             stored = stored | {"tie_word_embeddings": False}
         fold = functools.partial(_folding.fold, model, transformation, exact)
-        if draft.write(companions, stored, fold):
-            written = Checkpoint(str(draft.folder), _config.read(str(draft.folder)))
-            if judge.is_faithful(written):
-                return written, kind
-        print(
-            f"Warning: with {kind}, {model.dtype} cannot hold the model to within its "
-            "rounding. Trying a smaller change.",
-            flush=True,
-        )
-    raise SystemExit(
-        f"No output in {model.dtype} computes the source's logits, so nothing was "
-        "written. Save the source in float32, and run the command on that."
+        if not draft.write(stored, fold) or not judge.is_faithful(draft.read()):
+            problem = f"{model.dtype} cannot hold the model to within its rounding"
+        elif (
+            score := judge.score(draft.read(), rounding, "scoring the output")
+        ).divergence <= to_beat.divergence:
+            return kind, score
+        else:
+            problem = (
+                f"the model rounds worse than the source ({score.divergence:.5f} "
+                f"against {to_beat.divergence:.5f})"
+            )
+        print(f"With {kind}, {problem}. Trying a smaller change.", flush=True)
+    draft.write(model.config.stored, lambda _: model.tensors())
+    return "the source's own weights, since nothing did better", to_beat
+
+
+def _next_step(folder: Path, rounding: Format) -> str:
+    if not rounding.is_gguf:
+        tool = "llm-compressor" if rounding.is_adjustable else "bitsandbytes"
+        return f"Next, quantise {folder} with {tool}."
+    # An absolute path cannot be taken for a flag.
+    full, matrix, small = (
+        f"{folder.absolute()}{end}.gguf"
+        for end in ("", "-imatrix", f"-{rounding.name}")
     )
+    commands = (
+        ["python", "convert_hf_to_gguf.py", str(folder.absolute()), "--outfile", full],
+        ["llama-imatrix", "-m", full, "-f", "calibration.txt", "-o", matrix],
+        ["llama-quantize", "--imatrix", matrix, full, small, rounding.name.upper()],
+    )
+    return "\n  ".join(["Next, in llama.cpp:", *map(shlex.join, commands)])
 
 
 def _print(scores: dict[str, Score], rounding: Format, tokens: int) -> None:
@@ -146,8 +168,3 @@ def _print(scores: dict[str, Score], rounding: Format, tokens: int) -> None:
     print(f"  {'':<12}{'perplexity':>12}{'KL divergence':>16}")
     for name, score in scores.items():
         print(f"  {name:<12}{score.perplexity:>12,.2f}{score.divergence:>16.5f}")
-    if not scores["output"].divergence <= scores["source"].divergence:
-        print(
-            "\nWARNING: rounded this way, the output is WORSE than the source. "
-            "Quantise the source instead, or try more --steps or another --text."
-        )

@@ -1,10 +1,10 @@
 """The roundings that weights are deployed with, each as its owner's code does it."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -20,6 +20,15 @@ NF4_LEVELS = np.array(
     ],
     np.float32,
 )
+# The levels of llama.cpp's IQ4_NL, from its ggml-common.h.
+_IQ4_LEVELS = np.array(
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113],
+    np.float32,
+)
+# The nearest level for each half of an integer from −128 on. Midpoints are such halves.
+_IQ4_NEAREST = _IQ4_LEVELS[
+    np.searchsorted(_IQ4_LEVELS[1:] + _IQ4_LEVELS[:-1], np.arange(-256, 256), "right")
+]
 
 
 def _reciprocal(spacing: np.ndarray) -> np.ndarray:
@@ -51,6 +60,35 @@ def _q8_0(groups: np.ndarray, bits: int) -> np.ndarray:
     fraction, whole = np.modf(groups * _reciprocal(spacing))
     # Halves round away from zero.
     return (whole + np.trunc(2 * fraction)) * _stored(spacing)
+
+
+def _iq4_nl(groups: np.ndarray, bits: int, importance: Any = None) -> np.ndarray:
+    """Tries 16 scales for each group, and keeps the one of least weighted error."""
+
+    def nearest(values: np.ndarray) -> np.ndarray:
+        halves = np.floor(2 * values).astype(np.int32)
+        return _IQ4_NEAREST.take(halves + 256, mode="clip")
+
+    # With a group along the first axis, NumPy adds its terms in llama.cpp's order.
+    entries = np.ascontiguousarray(np.moveaxis(groups, -1, 0))
+    weights = entries**2
+    if importance is not None:
+        importance = np.moveaxis(np.broadcast_to(importance, groups.shape), -1, 0)
+        weights = importance * np.sqrt(2 * weights.mean(0) + weights)
+    largest = np.take_along_axis(entries, abs(entries).argmax(0)[None], 0)[0]
+    divisor = np.where(abs(largest) < 1e-15, np.inf, largest)
+    best, spacing = np.zeros_like(largest), np.zeros_like(largest)
+    # The largest entry goes just beyond the top level, or near the lowest one.
+    for target in (127, *range(-134, -119)):
+        levels = nearest(entries * (target / divisor))
+        weighted = weights * levels
+        overlap, squares = (weighted * entries).sum(0), (weighted * levels).sum(0)
+        fitted = overlap / np.where(squares > 0, squares, np.inf)
+        is_better = overlap**2 > best * squares
+        spacing = np.where(is_better, fitted, spacing)
+        best = np.where(is_better, fitted * overlap, best)
+    spacing = spacing[..., None]
+    return nearest(groups * _reciprocal(spacing)) * _stored(spacing)
 
 
 def _nf4(groups: np.ndarray, bits: int) -> np.ndarray:
@@ -99,6 +137,21 @@ class Format(NamedTuple):
         """Whether a grid is centred on zero, and not on its group's range."""
         return self.name not in ("q4_1", "int")
 
+    @property
+    def is_gguf(self) -> bool:
+        return not self.is_adjustable and self.name != "nf4"
+
+    def require_fit(self, widths: Collection[int]) -> None:
+        """Refuses what the format's owner does. bitsandbytes alone takes any width."""
+        common = math.gcd(*widths)
+        if self.name != "nf4" and common % self.group_size:
+            sizes = [size for size in range(3, common + 1) if common % size == 0]
+            other = f"--format int with a --group-size from {sizes}, or " * bool(sizes)
+            raise SystemExit(
+                f"{self.name} needs groups of {self.group_size} to divide the model's "
+                f"widths {sorted(set(widths))}. Use {other}--format nf4."
+            )
+
     def describe(self) -> str:
         text = self.name
         if self.is_adjustable:
@@ -111,8 +164,8 @@ class Format(NamedTuple):
         weight = np.asarray(weight, np.float32)
         # bitsandbytes cuts its groups from the flattened matrix.
         rows = weight.reshape(1, -1) if self.name == "nf4" else weight
-        size = min(self.group_size, rows.shape[1])
-        # Repeating the last entry fills a short last group without changing its grid.
+        size = self.group_size
+        # Repeating the last entry fills its short last group without changing the grid.
         padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % size)], "edge")
         rounded = self.round_groups(padded.reshape(len(rows), -1, size), self.bits)
         return rounded.reshape(len(rows), -1)[:, : rows.shape[1]].reshape(weight.shape)
@@ -124,6 +177,7 @@ FORMATS = {
         Format("q4_0", _q4_0, 4, 32),
         Format("q4_1", _q4_1, 4, 32),
         Format("q8_0", _q8_0, 8, 32),
+        Format("iq4_nl", _iq4_nl, 4, 32),
         Format("nf4", _nf4, 4, 64),
         Format("int", functools.partial(_integer, symmetric=False), 4, 64),
         Format("int-symmetric", functools.partial(_integer, symmetric=True), 4, 64),
@@ -132,10 +186,10 @@ FORMATS = {
 
 
 def round_activations(values: Array, bits: int | None) -> Array:
-    """Rounds each token to an even grid from its least entry to its greatest."""
+    """Rounds each token to compressed-tensors' symmetric grid."""
     if bits is None:
         return values
-    least = values.min(-1, keepdims=True)
-    spacing = jnp.ptp(values, -1, keepdims=True) / (2**bits - 1)
-    levels = jax.lax.round((values - least) / jnp.where(spacing > 0, spacing, 1))
-    return least + spacing * levels
+    half = 2 ** (bits - 1)
+    spacing = jnp.abs(values).max(-1, keepdims=True) / (half - 0.5)
+    levels = jnp.round(values / jnp.where(spacing > 0, spacing, 1))
+    return spacing * jnp.clip(levels, -half, half - 1)

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from stiefax.rotate import _files
-from stiefax.rotate._checkpoint import INDEX, SINGLE, Checkpoint
+from stiefax.rotate import _config, _files
+from stiefax.rotate._checkpoint import Checkpoint
 from stiefax.rotate._config import HEAD
+from stiefax.rotate._files import INDEX, SINGLE
 
 # Some loaders take every .safetensors, .bin or .pt file of a folder for weights.
 ROTATIONS = "rotations.npz"
@@ -56,8 +57,8 @@ def _nearest(out: Path) -> Path:
 class Draft:
     """A hidden folder beside the output, which is removed unless it is published."""
 
-    def __init__(self, out: Path) -> None:
-        self._out = out
+    def __init__(self, out: Path, source: Path) -> None:
+        self._out, self._source = out, source
 
     def __enter__(self) -> "Draft":
         self._hidden = tempfile.TemporaryDirectory(
@@ -73,7 +74,6 @@ class Draft:
 
     def write(
         self,
-        companions: Path,
         config: dict[str, Any],
         fold: Callable[[dict[str, Any]], _Tensors],
     ) -> bool:
@@ -84,8 +84,8 @@ class Draft:
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
         for pattern in _files.COMPANIONS:
-            for path in filter(Path.is_file, companions.glob(pattern)):
-                copy = self.folder / path.relative_to(companions)
+            for path in filter(Path.is_file, self._source.glob(pattern)):
+                copy = self.folder / path.relative_to(self._source)
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, copy)
         record: dict[str, Any] = {}
@@ -98,6 +98,9 @@ class Draft:
         # This comes last, so that no loader accepts what a killed process leaves.
         (self.folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         return True
+
+    def read(self) -> Checkpoint:
+        return Checkpoint(str(self.folder), _config.read(str(self.folder)))
 
     def publish(self) -> Path:
         """Returns the new folder, which has another name if its own was taken."""

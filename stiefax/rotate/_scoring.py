@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from tqdm import tqdm
 
 from stiefax.rotate import _model
 from stiefax.rotate._checkpoint import Checkpoint
@@ -38,8 +39,11 @@ def _compare(logits: Array, expected: Array, targets: Array) -> Array:
     return jnp.array([entropy, divergence, jnp.mean((logits - expected) ** 2)])
 
 
-def _last_streams(model: Checkpoint, windows: np.ndarray, *changes: Any) -> Array:
-    return collections.deque(_model.streams(model, windows[:, :-1], *changes), 1).pop()
+def _last_streams(
+    label: str, model: Checkpoint, windows: np.ndarray, *changes: Any
+) -> Array:
+    streams = _model.streams(model, windows[:, :-1], *changes)
+    return collections.deque(tqdm(streams, label, model.config.depth + 1), 1).pop()
 
 
 class Judge:
@@ -47,7 +51,7 @@ class Judge:
 
     def __init__(self, source: Checkpoint, windows: np.ndarray) -> None:
         self._source, self._windows = source, windows
-        self._streams = _last_streams(source, windows)
+        self._streams = _last_streams("running the source", source, windows)
         self.unquantised = self._score(source, self._streams)
         if not np.isfinite(self.unquantised.divergence):
             raise SystemExit(
@@ -56,9 +60,9 @@ class Judge:
             )
         self._allowed = _ALLOWED_FACTOR * self._logit_error(source, self._round_afresh)
 
-    def score(self, model: Checkpoint, rounding: Format) -> Score:
+    def score(self, model: Checkpoint, rounding: Format, label: str) -> Score:
         changes = rounding.round, rounding.activation_bits
-        return self._score(model, _last_streams(model, self._windows, *changes))
+        return self._score(model, _last_streams(label, model, self._windows, *changes))
 
     def is_faithful(self, model: Checkpoint) -> bool:
         """Whether a model computes the source's logits, to its dtype's rounding."""
@@ -70,7 +74,9 @@ class Judge:
         return matrix.astype(np.float32) * (1 + epsilon * noise)
 
     def _logit_error(self, model: Checkpoint, *changes: Any) -> float:
-        streams = _last_streams(model, self._windows[:_CHECKED_SEQUENCES], *changes)
+        streams = _last_streams(
+            "checking", model, self._windows[:_CHECKED_SEQUENCES], *changes
+        )
         return float(np.sqrt(self._means(model, streams)[2]))
 
     def _score(self, model: Checkpoint, streams: Array) -> Score:

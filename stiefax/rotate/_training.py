@@ -79,7 +79,7 @@ def _start(
         {"residual": model.config.shapes[NORM][0]} if recipe.rotates_residual else {}
     )
     initializers = [stiefax.initializers.identity()]
-    initializers += [stiefax.initializers.hadamard(dense=True)] * recipe.rotates_values
+    initializers += [stiefax.initializers.hadamard("stack")] * recipe.rotates_values
     candidates = []
     for initializer in initializers:
         key = jax.random.key(0)

@@ -159,7 +159,7 @@ def test_nnx_with_batch_norm():
     norm(IMAGES * (1 + CHANNELS) / 8)
     model = nnx.Sequential(norm, nnx.Dropout(0.5, rngs=rngs))
     model.eval()
-    expected = (norm.var[...].min() + 1e-5) ** -0.5
+    expected = float(norm.var[...].min() + 1e-5) ** -0.5
     assert bound(model, IMAGES) == pytest.approx(expected, 1e-6)
 
 
@@ -225,6 +225,9 @@ BLOCKS = [
     ),
     lambda x, _, seed: jnp.take(x, np.random.default_rng(seed).integers(4, size=4), 2),
     lambda x, *_: jnp.pad(x, [(0, 0), (1, 1), (0, 0), (0, 0)], "edge")[:, :4],
+    lambda x, *_: jnp.pad(x, [(0, 0), (0, 0), (1, 0), (0, 0)], constant_values=2)[
+        :, :, :4
+    ],
     lambda x, *_: jnp.tile(jax.lax.dynamic_slice_in_dim(x, 1, 2, 3), 2),
     lambda x, *_: x - x.mean(1, keepdims=True) + x.max(2, keepdims=True),
     lambda x, *_: jnp.copy(x.min(3, keepdims=True)) * jnp.ones(4),

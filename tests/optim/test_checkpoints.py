@@ -100,7 +100,7 @@ def test_a_checkpoint_of_another_layout_is_refused():
 
 def test_nnx_does_not_store_the_layout_but_the_error_shows_it(tmp_path):
     saved, other = {"w": "conv"}, {"w": stiefax.Layout(columns=2)}
-    start = stiefax.initializers.orthogonal()(jax.random.key(0), (2, 2, 4, 4))
+    start = stiefax.initializers.orthogonal("conv")(jax.random.key(0), (2, 2, 4, 4))
 
     def state(mask):
         model = nnx.Dict(w=nnx.Param(stiefax.orthonormalize(start, mask["w"])))

@@ -1,5 +1,6 @@
 """What earlier releases saved restores whole, and goes on as it did there."""
 
+import dataclasses
 import functools
 import pickle
 
@@ -13,7 +14,7 @@ from flax import nnx
 import stiefax
 from tests import released
 from tests.helpers import ROOT, assert_close
-from tests.released import layers
+from tests.released import layers, solutions
 
 SAVED = ROOT / "tests" / "released"
 
@@ -58,9 +59,14 @@ def test_a_run_goes_on_as_it_did(folder, name):
         saved = jax.device_get(restore(folder, storage)[name])
         found = released.advance(name, saved, released.STEPS)
         tolerance = 2**-7 if "half" in name else 5e-6
-        # The solver's state holds reciprocals of curvatures, which are far above 1.
-        relative = tolerance * (name == "lbfgs")
-        assert_close(found, expected, tolerance, relative)
+        if name == "lbfgs":
+            # The steps depend on the whole memory, whose unit is the solver's own.
+            assert_close(found["params"], expected["params"], tolerance)
+            assert_close(
+                found["state"][:2], expected["state"][:2], tolerance, tolerance
+            )
+        else:
+            assert_close(found, expected, tolerance)
 
 
 @pytest.mark.parametrize("folder", released.FOLDERS)
@@ -74,9 +80,8 @@ def test_other_pickled_objects_load(folder):
 def test_a_pickled_solution_and_the_later_functions_load():
     solution, muon, *functions = restore("format_1_additions", "pickle", "others")[4:]
     assert isinstance(solution, stiefax.Solution)
-    params, value, _, _, _, converged = solution
-    assert_close((params, value), (jax.numpy.eye(2, 1, -1), -1), 1e-5)
-    assert converged
+    assert_close((solution.params, solution.value), (jax.numpy.eye(2, 1, -1), -1), 1e-5)
+    assert solution.converged
     assert [muon.func, *functions] == [
         stiefax.cayley_muon,
         stiefax.minimize,
@@ -105,3 +110,31 @@ def test_a_layer_computes_what_it_did(name):
     nnx.replace_by_pure_dict(state, saved["nnx"])
     nnx.update(module, state)
     assert_close(module(inputs), saved["nnx_outputs"], 2e-6)
+
+
+def test_a_solution_opens_whole_from_every_storage(tmp_path):
+    folder, today = SAVED / "format_1_layers", solutions.cut_short()
+    old = pickle.loads((folder / "solution.pickle").read_bytes())
+    assert old.status == stiefax.Status.MAX_STEPS and old.steps == solutions.STEPS
+    chex.assert_trees_all_equal_shapes_and_dtypes(old, today)
+    assert_close((old.value, old.aux), solutions.loss(old.params), 1e-5)
+    assert_close(solutions.solve(old.params, resume=old).value, solutions.OPTIMUM, 1e-5)
+
+    checkpointer = orbax.checkpoint.StandardCheckpointer()
+    assert_close(checkpointer.restore(folder / "solution_orbax", today), old, 0)
+    # Flax was given six fields, and the others are not made up from the target's.
+    six = flax.serialization.from_bytes(
+        today, (folder / "solution.msgpack").read_bytes()
+    )
+    missing = dict.fromkeys(["status", "aux", "history", "_memory"])
+    assert_close(six, dataclasses.replace(old, **missing), 0)
+
+    blank = jax.tree.map(jax.numpy.zeros_like, today)
+    checkpointer.save(tmp_path / "saved", today)
+    checkpointer.wait_until_finished()
+    for copy in (
+        checkpointer.restore(tmp_path / "saved", blank),
+        flax.serialization.from_bytes(blank, flax.serialization.to_bytes(today)),
+        pickle.loads(pickle.dumps(today)),
+    ):
+        assert_close(copy, today, 0)

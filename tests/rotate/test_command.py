@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from stiefax.rotate import _output, _scoring, _text, _training
+from stiefax.rotate import _command, _output, _scoring, _text, _training
 from stiefax.rotate.__main__ import main
 from stiefax.rotate._formats import FORMATS
 from tests import oracle
@@ -28,7 +29,7 @@ slow = pytest.mark.slow
 @pytest.fixture
 def rotate(source, text, tmp_path):
     def run(*flags, out=tmp_path / "out"):
-        main(list(map(str, [source, out, "--text", text, "--group-size", 5, *flags])))
+        main(list(map(str, [source, out, "--text", text, "--group-size", 4, *flags])))
         return out
 
     return run
@@ -51,14 +52,15 @@ def test_it_learns_and_reports_what_it_wrote(rotate, source, text, capsys):
     printed = capsys.readouterr()
     assert "learned rotations and scales" in printed.out
     assert re.search(r"100/100 \[.*<.*loss", printed.err)
-    assert "warning" not in (printed.out + printed.err).lower()
+    assert re.search(r"scoring the output: 100%", printed.err)
+    assert f"Next, quantise {out} with llm-compressor" in printed.out
     assert contents(source) == before
     names = {path.name for path in out.iterdir()}
     assert names == {"rotations.npz", *(path.name for path in before)}
     assert_close(logits(stored(out), TOKENS), logits(tensors(), TOKENS), 1e-4)
 
     held_out = _text.split(text, _text.tokenizer(source), 16)[1]
-    rounding = FORMATS["int"]._replace(bits=5, group_size=5)
+    rounding = FORMATS["int"]._replace(bits=5, group_size=4)
     found, exact = table(printed.out), llama_oracle.log_chances(tensors(), held_out)
     assert found["output"][1] < 0.7 * found["source"][1]
     for name, weights in {
@@ -132,17 +134,16 @@ def test_a_wrong_model_is_never_written(factor, rotate, capsys, monkeypatch):
     monkeypatch.setattr(_training, "learn", learn)
     out = rotate()
     assert re.search(
-        "(?s)Warning: with learned.*Wrote.*powers of two", capsys.readouterr().out
+        "(?s)With learned.*cannot hold.*Wrote.*powers of two", capsys.readouterr().out
     )
     assert_close(logits(stored(out), TOKENS), logits(tensors(), TOKENS), 1e-4)
     monkeypatch.setattr(_scoring.Judge, "is_faithful", lambda *_: False)
-    with pytest.raises(SystemExit, match="nothing was written"):
-        rotate(out=out.with_name("refused"))
-    assert {path.name for path in out.parent.iterdir()} == {"model", "out"}
+    assert_close(stored(rotate(out=out.with_name("unchanged"))), tensors(), 0)
+    assert "the source's own weights" in capsys.readouterr().out
 
 
 @pytest.mark.slow
-def test_a_worse_model_is_announced_and_a_large_one_sharded(
+def test_a_worse_model_is_not_written_and_a_large_one_is_sharded(
     rotate, capsys, monkeypatch
 ):
     def learn(model, *_):
@@ -155,7 +156,9 @@ def test_a_worse_model_is_announced_and_a_large_one_sharded(
     monkeypatch.setattr(_training, "learn", learn)
     monkeypatch.setattr(_output, "SHARD_BYTES", 5000)
     out = rotate()
-    assert "WORSE than the source" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "rounds worse than the source" in printed
+    assert table(printed)["output"][1] <= table(printed)["source"][1]
     files = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
     assert len(set(files.values())) > 2
     weights = {
@@ -165,11 +168,26 @@ def test_a_worse_model_is_announced_and_a_large_one_sharded(
 
 
 @slow
-def test_few_activation_bits_are_trained_for_with_a_warning(rotate, capsys):
-    rotate("--steps", 2, "--activation-bits", 4)
-    printed = capsys.readouterr()
-    assert re.search("Warning: 4-bit.*down projection", printed.err)
-    assert "4-bit activations" in printed.out
+def test_activations_are_trained_for_from_eight_bits(rotate, capsys):
+    with pytest.raises(SystemExit, match="4-bit.*down projection.*8 bits or more"):
+        rotate("--activation-bits", 4)
+    rotate("--steps", 2, "--activation-bits", 8)
+    assert "8-bit activations" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flag", ["--group-size=5", "--format=q4_0", "--format=iq4_nl"])
+def test_groups_that_do_not_divide_the_widths_are_refused(flag, source, tmp_path):
+    with pytest.raises(SystemExit, match=r"widths \[12, 16, 24\].*from \[4\].*nf4"):
+        main([source, str(tmp_path / "out"), flag])
+
+
+def test_the_next_commands_keep_a_folders_name_as_text(tmp_path):
+    folder = tmp_path / "my model; $(echo 'x')"
+    _, convert, _, quantize = _command._next_step(
+        folder, FORMATS["iq4_nl"]
+    ).splitlines()
+    assert shlex.split(convert)[2] == str(folder)
+    assert shlex.split(quantize)[-2:] == [f"{folder}-iq4_nl.gguf", "IQ4_NL"]
 
 
 def test_a_fixed_format_refuses_another_grid(rotate):
@@ -181,7 +199,7 @@ def test_a_fixed_format_refuses_another_grid(rotate):
 def test_a_closed_terminal_leaves_nothing(source, text, tmp_path):
     command = "-m", "stiefax.rotate", source, tmp_path / "out", "--text", text
     process = subprocess.Popen(
-        [sys.executable, *command, "--steps=1000000"],
+        [sys.executable, *command, "--steps=1000000", "--format=nf4"],
         cwd=ROOT,
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from stiefax.rotate._formats import FORMATS, NF4_LEVELS
+from stiefax.rotate._formats import FORMATS, NF4_LEVELS, round_activations
 from tests import oracle
-from tests.helpers import assert_close
+from tests.helpers import ROOT, assert_close
 
 
 @pytest.fixture
@@ -63,7 +63,31 @@ def test_compressed_tensors_agrees(name, bits, size, weight):
     assert_close(found, expected, 0)
 
 
-def test_a_short_last_group_has_its_own_grid():
-    rounding = FORMATS["int"]._replace(bits=2, group_size=3)
-    found = rounding.round(np.array([[0, 1.2, 3, 30, 18]]))
-    assert_close(found, np.array([[0, 1, 3, 30, 20]]))
+@pytest.mark.slow
+def test_activations_have_compressed_tensors_grid_for_each_token():
+    torch = pytest.importorskip("torch")
+    theirs = pytest.importorskip("compressed_tensors.quantization")
+    options = theirs.preset_name_to_scheme("W8A8", ["Linear"]).input_activations
+    tokens = torch.tensor(oracle.normal((1, 12, 128)) + 1)
+    grid = theirs.utils.compute_dynamic_scales_and_zp(
+        tokens, options, torch.nn.Identity()
+    )
+    expected = theirs.fake_quantize(tokens, *grid, options).numpy()
+    assert_close(round_activations(tokens.numpy(), 8), expected)
+
+
+def test_iq4_nl_agrees_with_llama_cpp_bit_for_bit():
+    """The file holds what `quantize_iq4_nl` of llama.cpp b9222 made of these rows."""
+    stored = np.load(ROOT / "tests" / "rotate" / "iq4_nl.npz")
+    groups = stored["weight"].reshape(12, -1, 32)
+    for name, importance in (("plain", None), ("weighted", stored["importance"])):
+        expected = gguf.dequantize(stored[name], gguf.GGMLQuantizationType.IQ4_NL)
+        found = FORMATS["iq4_nl"].round_groups(groups, 4, importance)
+        assert_close(found.reshape(12, -1), expected, 0)
+
+
+def test_nf4_gives_a_short_last_block_its_own_grid():
+    weight = np.array([[100.0] * 64 + [1, 0.44]], "float32")
+    assert_close(
+        FORMATS["nf4"].round(weight)[0, 63:], np.array([100, 1, NF4_LEVELS[12]])
+    )

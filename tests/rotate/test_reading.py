@@ -1,20 +1,25 @@
 """A model's files are read as transformers reads them, or refused with the cause."""
 
 import json
+import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from stiefax.rotate import _config, _text
+from stiefax.rotate import _config, _files, _records, _text
 from stiefax.rotate._checkpoint import Checkpoint
 from tests.helpers import assert_close, python
 from tests.rotate import llama_oracle
 from tests.rotate.llama_oracle import EMBEDDING, HEAD, tensors, write
 
 
-def read(source):
-    return Checkpoint(source, _config.read(source))
+def read(source, revision=None):
+    folder = _files.locate(source, revision)
+    config = _config.read(folder)
+    _files.fetch_weights(source, folder)
+    return Checkpoint(folder, config)
 
 
 def assert_reads(source, weights):
@@ -84,6 +89,10 @@ def test_rotary_scalings(changes, expected, tmp_path):
         ({"num_hidden_layers": 3}, "model.layers.2.* is missing"),
         ({"num_key_value_heads": 1}, r"k_proj.weight has shape \(8, 12\).*\(4, 12\)"),
         ({"weights": tensors(without=HEAD)}, "lm_head.weight is missing"),
+        (
+            {"weights": tensors() | {"v_head.summary.weight": np.ones(3)}},
+            "v_head.summary",
+        ),
         ({"weights": tensors("int8")}, "is int8"),
         ({"weights": tensors() | {HEAD: tensors()[HEAD] * np.nan}}, "lm_head.*NaN"),
     ],
@@ -105,13 +114,21 @@ def test_a_bad_file_is_named_with_a_way_to_get_it(name, missing, source):
 
 
 def test_a_name_is_looked_up_on_the_hub(source, monkeypatch):
-    def download(name, allow_patterns):
+    revisions = []
+
+    def download(name, revision, allow_patterns):
         if name != "owner/model":
             raise OSError("404")
+        revisions.append(revision)
         return source
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     assert_reads("owner/model", tensors())
+    read("owner/model", "v2")
+    # A snapshot's folder is named after its commit, which pins the later download.
+    assert revisions == [None, Path(source).name, "v2", Path(source).name]
+    with pytest.raises(SystemExit, match="Drop --revision"):
+        read(source, "v2")
     with pytest.raises(SystemExit, match="'owner/modle' is no folder.*404"):
         read("owner/modle")
 
@@ -125,8 +142,9 @@ def test_a_name_is_looked_up_on_the_hub(source, monkeypatch):
 )
 def test_an_adapter_and_pickled_weights_are_refused(name, message, source):
     Path(source, name).write_text("{}")
-    if name.endswith(".bin"):
-        Path(source, "model.safetensors").unlink()
+    Path(
+        source, "model.safetensors" if name.endswith(".bin") else "config.json"
+    ).unlink()
     with pytest.raises(SystemExit, match=message):
         read(source)
 
@@ -145,9 +163,12 @@ def test_offline_a_cached_model_needs_no_licence_file(tmp_path, text):
     (repository / "trees" / f"{commit}.json").write_text(listing)
     command = "-m", "stiefax.rotate", "owner/model", tmp_path / "out", "--text", text
     cache = str(tmp_path / "cache")
-    assert "Wrote" in python(
-        *command, "--steps=0", HF_HUB_OFFLINE="1", HF_HUB_CACHE=cache
-    )
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": cache}
+    assert "Wrote" in python(*command, "--steps=0", "--format=nf4", **offline)
+    shutil.rmtree(tmp_path / "out")
+    (repository / "snapshots" / commit / "model.safetensors").unlink()
+    with pytest.raises(AssertionError, match="not all cached, and the hub is offline"):
+        python(*command, "--format=nf4", **offline)
 
 
 def test_a_tokenizer_opens_each_window_and_never_truncates(source):
@@ -198,6 +219,62 @@ def test_bad_text_is_refused_with_the_cause(content, message, source, tmp_path):
         (tmp_path / "text").write_bytes(content)
     with pytest.raises(SystemExit, match=message):
         _text.split(tmp_path / "text", _text.tokenizer(source), 2)
+
+
+RECORDS = ['we said "no", é\nand left', "the end"]
+JOINED = "".join(text + "\n\n" for text in RECORDS)
+OBJECTS = [{"url": "http://a", "text": text} for text in RECORDS]
+FILES = {
+    "data.jsonl": "\n".join(map(json.dumps, OBJECTS)) + "\n\n",
+    "data.json": json.dumps(OBJECTS, indent=1, ensure_ascii=False),
+    "strings.json": json.dumps(RECORDS),
+    "DATA.CSV": 'text,url\n"we said ""no"", é\nand left",a\n,\nthe end,b\n',
+    "data.tsv": 'url\ttext\na\t"we said ""no"", é\nand left"\nb\tthe end',
+    "data.md": JOINED,
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_records_are_read_by_the_suffix_however_they_were_saved(name, tmp_path):
+    for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")):
+        (tmp_path / name).write_text(FILES[name], encoding, newline=newline)
+        assert _records.passages(tmp_path / name) == [JOINED]
+    (tmp_path / name).write_text(FILES[name], "utf-16")
+    with pytest.raises(SystemExit, match="not UTF-8"):
+        _records.passages(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"content": "b"}', "record 2 is {'content'"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2 is no JSON"),
+        ("a.json", '{"text": "a"}', "not a list"),
+        ("a.json", '[{"text": 1}]', "record 1"),
+        ("a.csv", "text;url\na;b", r"',' between.*\['text;url'\]"),
+        ("a.csv", "text\nwe, the people", "line 2 does not fit"),
+        ("a.csv", "url,text\na", "record 1"),
+        ("a.csv", 'text\n"never closed', "unexpected end"),
+        ("a.parquet", "PAR1", r"Save its text as \.txt"),
+    ],
+)
+def test_records_that_could_be_misread_are_refused(name, content, message, tmp_path):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(SystemExit, match=message):
+        _records.passages(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["large.txt", "large.jsonl"])
+def test_a_large_file_is_sampled_evenly_in_little_memory(name, tmp_path):
+    lines = (f'"<{number}>{"." * 500}"\n' for number in range(20_000))
+    (tmp_path / name).write_text("".join(lines))
+    tracemalloc.start()
+    found = _records.passages(tmp_path / name)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    places = [int(passage.partition("<")[2].partition(">")[0]) for passage in found]
+    assert peak < 1e6 and len(found) >= 32
+    assert np.diff([0, *places, 20_000]).max() < 20_000 / 30
 
 
 def test_damaged_speeches_are_reported(tmp_path, monkeypatch):

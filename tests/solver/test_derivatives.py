@@ -28,7 +28,8 @@ def test_a_subspace_whose_loss_has_a_symmetry(dtype):
         def loss(x):
             return jnp.vdot(x, matrix @ x).real
 
-        return outcome(*stiefax.minimize(loss, oracle.normal((6, 2), dtype))[:2])
+        found = stiefax.minimize(loss, oracle.normal((6, 2), dtype))
+        return outcome(found.params, found.value)
 
     def theirs(matrix):
         values, vectors = jnp.linalg.eigh(matrix)
@@ -91,12 +92,43 @@ def test_a_second_derivative(x64):
 
 
 @slow
-def test_what_depends_on_the_choice_within_a_symmetry_has_no_derivative(x64):
-    def entry(matrix):
-        start = oracle.normal((6, 2), "float64")
-        return stiefax.minimize(lambda x: jnp.vdot(x, matrix @ x), start).params[0, 0]
+def test_under_a_symmetry_both_modes_follow_the_nearest_solution(x64):
+    matrix, change = hermitian("float64", 0), hermitian("float64", 1)
+    weights = oracle.normal((6, 2), "float64", 2)
 
-    assert np.isnan(jax.jit(jax.grad(entry))(hermitian("float64", 0))).all()
+    def solve(size):
+        moved, start = matrix + size * change, oracle.normal((6, 2), "float64")
+        return stiefax.minimize(lambda x: jnp.vdot(x, moved @ x), start).params
+
+    @jax.jit
+    def both_modes():
+        reverse = jax.grad(lambda size: jnp.vdot(weights, solve(size)))(0.0)
+        return *jax.jvp(solve, (0.0,), (1.0,)), reverse
+
+    def nearest(size):
+        basis = np.linalg.eigh(matrix + size * change)[1][:, :2]
+        return basis @ oracle.polar(basis.T @ point)
+
+    point, forward, reverse = both_modes()
+    expected = (nearest(1e-5) - nearest(-1e-5)) / 2e-5
+    assert_close((forward, reverse), (expected, np.vdot(weights, expected)), 1e-7)
+
+
+@slow
+def test_the_gradient_of_the_loss_itself_through_aux_is_never_nan():
+    def loss(x, matrix):
+        return (-jnp.vdot(x, matrix @ x),) * 2
+
+    def trace(matrix, start):
+        return -stiefax.minimize(loss, start, args=(matrix,), has_aux=True).aux
+
+    matrices = oracle.normal((40, 8, 8))
+    matrices += matrices.mT.copy()
+    found = jax.jit(jax.vmap(jax.grad(trace)))(
+        matrices, oracle.normal((40, 8, 3), seed=1)
+    )
+    top = np.linalg.eigh(oracle.wide(matrices))[1][..., -3:]
+    assert_close(found, top @ top.mT, 1e-3)
 
 
 @slow

@@ -1,6 +1,6 @@
 """The arguments of `minimize`, and what a `Solution` holds."""
 
-import pickle
+import dataclasses
 
 import equinox as eqx
 import jax
@@ -46,6 +46,42 @@ def test_a_second_call_reuses_the_program_and_sees_new_values(caplog):
 
 
 @pytest.mark.slow
+def test_a_jitted_closure_and_any_name_reuse_the_program(caplog):
+    def solve(target):
+        @jax.jit
+        def callback(x):
+            return distance(x, target)
+
+        return stiefax.minimize(callback, START).params
+
+    solve(jnp.asarray(TARGET))
+    other = jnp.asarray(oracle.normal((6, 2), seed=2))
+    with jax.log_compiles():
+        assert_close(solve(other), oracle.polar(other), 1e-4)
+    assert "XLA compilation" not in caplog.text
+
+
+@pytest.mark.slow
+def test_losses_that_differ_deep_inside_are_told_apart():
+    def with_constant(target):
+        inner = jax.jit(lambda x: distance(x, target))
+        return lambda x: inner(x)
+
+    def with_rule(slope):
+        identity = jax.custom_jvp(lambda x: x)
+        identity.defjvps(lambda change, *_: slope * change)
+        return lambda x: distance(identity(x), TARGET)
+
+    for target in (TARGET, -TARGET):
+        found = stiefax.minimize(with_constant(jnp.asarray(target)), START)
+        assert_close(found.params, oracle.polar(target), 1e-4)
+    norms = [
+        stiefax.minimize(with_rule(x), START, max_steps=0).gradient_norm for x in (1, 3)
+    ]
+    assert_close(norms[1], 3 * norms[0], 1e-4)
+
+
+@pytest.mark.slow
 def test_a_loss_that_jax_cannot_differentiate_twice():
     def create(target):
         def call(function, x, shape):
@@ -83,10 +119,8 @@ def test_many_problems_with_auxiliary_outputs_and_their_statuses():
     assert "status=['CONVERGED' 'MAX_STEPS' 'NOT_FINITE']" in str(found)
     assert_close(found.aux["overlap"][0], oracle.polar(TARGET).T @ TARGET, 1e-4)
 
-    params, value, gradient_norm, steps, evaluations, converged = found
-    assert converged.tolist() == [True, False, False] and steps.tolist()[1:] == [1, 0]
-    for copy in (pickle.loads(pickle.dumps(found)), found._replace(value=0)):
-        assert copy.status.tolist() == expected and len(copy) == 6
+    assert found.converged.tolist() == [True, False, False]
+    assert found.steps.tolist()[1:] == [1, 0]
 
 
 @pytest.mark.slow
@@ -113,12 +147,15 @@ def test_the_history_has_an_entry_for_each_step_and_is_drawn():
     assert (
         np.isnan(values[found.steps :]).all() and np.isnan(norms[found.steps :]).all()
     )
-    assert (values[found.steps - 1], norms[found.steps - 1]) == found[1:3]
+    assert (values[found.steps - 1], norms[found.steps - 1]) == (
+        found.value,
+        found.gradient_norm,
+    )
     assert (np.diff(values[: found.steps]) <= 1e-5).all()
     ax = stiefax.plot.solution(found)
     assert_close(ax.lines[0].get_ydata(), norms[: found.steps], 0)
     with pytest.raises(ValueError, match="history=True"):
-        stiefax.plot.solution(found._replace(history=None))
+        stiefax.plot.solution(dataclasses.replace(found, history=None))
 
 
 def test_a_preconditioner_finds_a_laplacians_lowest_modes_in_few_steps(x64):
@@ -131,7 +168,8 @@ def test_a_preconditioner_finds_a_laplacians_lowest_modes_in_few_steps(x64):
         stiefax.Layout(scale=2.0),
         preconditioner=lambda _, gradient: inverse @ gradient,
     )
-    assert found.converged and found.evaluations <= 100
+    # Without it they take thousands. About half of these look for a saddle.
+    assert found.converged and found.steps <= 40 and found.evaluations <= 200
     exact = 2 - 2 * np.cos(np.arange(1, 4) * np.pi / (size + 1))
     assert_close(found.value, exact.sum(), 1e-14)
 

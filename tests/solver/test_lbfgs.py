@@ -30,7 +30,6 @@ def stepper(tx, loss, **extra):
             value=value,
             grad=grad,
             value_fn=loss,
-            unused=1,
             **extra,
         )
         return optax.apply_updates(params, updates), state
@@ -119,5 +118,5 @@ def test_extra_arguments_reach_a_loss_that_takes_any_and_a_misspelt_one_is_refus
     def with_default(x, data=0):
         return loss(x, data=data)
 
-    with pytest.raises(ValueError, match="'dta'.*'data'"):
+    with pytest.raises(TypeError, match="'dta'"):
         tx.update(point, state, point, value=0.0, value_fn=with_default, dta=target)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import stiefax
+from stiefax._solver import noise
 from tests import oracle
 from tests.helpers import assert_close, is_double, promised_error
 from tests.solver import problems
@@ -95,8 +96,11 @@ def test_each_point_is_evaluated_once():
 
     found = stiefax.minimize(watched, start, tolerance=1e-3)
     jax.block_until_ready(found), jax.effects_barrier()
-    assert len(set(seen)) == len(seen) == found.evaluations < 1.5 * found.steps
-    assert np.asarray(found.params).tobytes() in seen
+    # The search for a saddle comes back to the last point alone.
+    last = np.asarray(found.params).tobytes()
+    others = [point for point in seen if point != last]
+    assert len(set(others)) == len(others) == len(seen) - 2
+    assert len(others) - noise.SAMPLES < 1.5 * found.steps
 
 
 def test_a_loss_that_turns_nan_gives_the_best_finite_point():
@@ -132,7 +136,9 @@ def test_it_recovers_from_a_failed_search():
     found = stiefax.minimize(
         loss, {"x": jnp.eye(2, 1), "tiny": 0.0}, "x", tolerance=1e17
     )
-    assert found.converged and found.evaluations > 20
+    assert found.gradient_norm <= 1e17 and found.evaluations > 20
+    # The curvature of 2e42 overflows, so a saddle cannot be ruled out.
+    assert found.status == stiefax.Status.STALLED
     assert_close(1e21 * found.params["tiny"], 1.0, 1e-4)
 
 
@@ -157,15 +163,6 @@ def test_layouts_scales_and_a_start_of_zeros():
     )
 
 
-@pytest.mark.slow
-def test_a_real_square_leaf_needs_a_start_of_each_sign():
-    target, flipped = oracle.point((4, 4)), np.diag(np.float32([-1, 1, 1, 1]))
-    found = jax.vmap(
-        lambda start: stiefax.minimize(lambda x: jnp.sum((x - target) ** 2), start)
-    )(np.stack([np.eye(4, dtype="float32"), flipped]))
-    assert_close(np.sort(found.value), np.array([0, 4]), 1e-5)
-
-
 @pytest.mark.parametrize(
     ("loss", "start", "options", "message"),
     [
@@ -174,7 +171,14 @@ def test_a_real_square_leaf_needs_a_start_of_each_sign():
         (lambda x: (x.sum(), x), jnp.eye(3), {}, "a tuple"),
         (jnp.sum, jnp.eye(3, dtype="bfloat16"), {}, "bfloat16.*32 bits"),
         (jnp.sum, jnp.eye(3, dtype=int), {}, "int32.*floating"),
-        (jnp.sum, {"n": 3}, {"mask": False}, "nothing to solve for"),
+        (jnp.sum, {"n": 3}, {"mask": False}, "'n' is a int.*floating"),
+        (
+            jnp.sum,
+            {"b": jnp.array([0, 0]), "x": jnp.eye(2)},
+            {"mask": "x"},
+            "'b'.*int32",
+        ),
+        (jnp.sum, {"f": len}, {"mask": False}, "nothing to solve for"),
         (jnp.sum, jnp.eye(3), {"has_aux": True}, "must return a pair"),
         (jnp.vdot, jnp.eye(3), {"args": jnp.eye(3)}, r"args=\(value,\)"),
         (jnp.sum, jnp.eye(3), {"memory_size": 0}, "memory_size=0"),

@@ -1,0 +1,112 @@
+"""The two second-order steps: Newton's in a trust region, and one down from a saddle.
+
+Both come from conjugate gradients on the same model. Newton's step starts them from the
+gradient. That never leaves a symmetric subspace, so the search for a saddle starts them
+from a random vector instead, which makes them Lanczos's method (Royer, O'Neill and
+Wright, arXiv 1803.02924).
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from stiefax._solver import conjugate_gradients, model, noise, vectors
+from stiefax._solver.conjugate_gradients import Iterate
+from stiefax._solver.problem import Position, Problem, epsilon
+from stiefax._solver.vectors import Vector
+
+# κ of Absil, Baker and Gallivan: the residual falls by this factor, or quadratically.
+_FORCING = 0.1
+# Along a negative eigenvector the residual cannot shrink. So once it is this short, any
+# such vector had as little of the random start, which has about this probability.
+_MISS_PROBABILITY = 0.01
+
+
+class Proposal(NamedTuple):
+    """A second-order step.
+
+    Attributes:
+      step: in the units of the parameters.
+      gain: the fall of the loss that the model predicts for it.
+      length: its length in the model's units.
+      is_final: whether the model has no fall beyond the noise, or no saddle.
+      noise: the rounding error of the loss.
+      lengths: the model's units.
+      evaluations: how many losses and Hessian products were computed.
+    """
+
+    step: Vector
+    gain: Array
+    length: Array
+    is_final: Array
+    noise: Array
+    lengths: Vector
+    evaluations: Array
+
+    @property
+    def only_polishes(self) -> Array:
+        """Whether the step can lower the gradient, but not the loss."""
+        return self.is_final & (self.gain <= noise.NEGLIGIBLE * self.noise)
+
+
+def propose(
+    problem: Problem,
+    here: Position,
+    tangent: Vector,
+    radius: Array,
+    seeks_saddle: Array,
+) -> Proposal:
+    quadratic = model.around(problem, here, tangent, doubt=seeks_saddle)
+    rounding, slope = epsilon(tangent), vectors.norm(quadratic.gradient)
+    negligible = noise.NEGLIGIBLE * rounding
+    forced = jnp.maximum(slope * jnp.minimum(slope, _FORCING), negligible)
+    # The model's curvature is at least twice the slope, so a residual of this length
+    # hides only a negligible gain.
+    explored = jnp.sqrt(negligible) * jnp.sqrt(slope)
+
+    def is_level(state: Iterate) -> Array:
+        wanted = jnp.maximum(jnp.minimum(forced, explored), negligible)
+        return (state.whole_gain <= rounding) & (state.residual_norm <= wanted)
+
+    def is_enough(state: Iterate) -> Array:
+        has_step = state.is_at_boundary | (state.residual_norm <= forced)
+        is_done = is_level(state) | (has_step & (state.whole_gain > rounding))
+        return jnp.where(
+            seeks_saddle, state.residual_norm <= _MISS_PROBABILITY, is_done
+        )
+
+    random = problem.project(here.point, vectors.pattern(here.point, 0))
+    right = vectors.where(seeks_saddle, random, vectors.times(-1, quadratic.gradient))
+    end = conjugate_gradients.solve(quadratic, right, radius, is_enough)
+
+    along = vectors.dot(quadratic.gradient, end.direction)
+    downhill = vectors.times(jnp.where(along > 0, -1, 1), end.direction)
+    step = vectors.where(seeks_saddle, downhill, end.step)
+    gain = jnp.where(seeks_saddle, jnp.abs(along) - end.curvature / 2, end.gain)
+    return Proposal(
+        vectors.times(quadratic.lengths, step),
+        gain * quadratic.energy,
+        vectors.norm(step),
+        jnp.where(seeks_saddle, end.curvature > 0, is_level(end)),
+        rounding * quadratic.energy,
+        quadratic.lengths,
+        quadratic.evaluations + end.products,
+    )
+
+
+def next_radius(
+    radius: Array, proposal: Proposal, distance: Array, ratio: Array
+) -> Array:
+    """The textbook's rule, with a line search in place of a rejection.
+
+    Nocedal and Yuan (1998) combine the two. `ratio` is the actual fall over the
+    predicted one.
+    """
+    taken = distance * proposal.length
+    longer = jnp.where(ratio > 3 / 4, jnp.maximum(radius, 2 * taken), radius)
+    shorter = (
+        jnp.where(distance > 0, jnp.minimum(distance, 1 / 2), 1 / 4) * proposal.length
+    )
+    chosen = jnp.where((ratio >= 1 / 4) & (distance >= 1), longer, shorter)
+    return jnp.minimum(chosen, 1)

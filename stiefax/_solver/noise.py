@@ -1,0 +1,40 @@
+"""The rounding error of a loss, below which no decrease can be seen."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from stiefax._solver import vectors
+from stiefax._solver.problem import Position, Problem, epsilon
+
+# The loss is evaluated at this many points nearby, to see its rounding error.
+SAMPLES = 3
+# Each entry is moved by about this many machine epsilons, so that it rounds afresh.
+# The noise is then this many times the largest error seen, to cover the unseen ones.
+MARGIN = 4
+# So the measured noise is a generous bound, and a fall of this share of it can still be
+# real. A smaller one is ignored.
+NEGLIGIBLE = 1 / MARGIN**2
+
+
+def expected(here: Position) -> Array:
+    """One rounding of the loss, plus what one rounding of the point does to it."""
+    sensitivity = vectors.leaf_norms(here.gradient) * vectors.leaf_norms(here.point)
+    return epsilon(here.point) * (jnp.abs(here.value) + jnp.sum(sensitivity))
+
+
+def measured(problem: Problem, here: Position) -> Array:
+    """The expected noise misses cancellation inside the loss, so this samples it."""
+    relative = MARGIN * epsilon(here.point)
+
+    def deviation(seed: Array) -> Array:
+        change = vectors.times(vectors.pattern(here.point, seed), here.point)
+        nearby = vectors.add(here.point, relative, change)
+        linear = vectors.dot(here.gradient, vectors.add(nearby, -1, here.point))
+        return jnp.abs(problem.loss(nearby) - here.value - linear)
+
+    deviations = jax.lax.map(deviation, jnp.arange(SAMPLES))
+    largest = jnp.max(deviations, where=jnp.isfinite(deviations), initial=0)
+    # Below this, the loss and its gradient underflow.
+    least = float(jnp.finfo(largest.dtype).tiny) / epsilon(here.point)
+    return jnp.maximum(MARGIN * (expected(here) + largest), least)
