@@ -5,12 +5,14 @@ BIN := $(VENV)/bin
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 # The extra that each benchmark needs, where it is not `bench`.
+EXTRA_certified := certified
 EXTRA_convergence := peers
 EXTRA_gpu_plan := cuda-compiler
 EXTRA_moore_minigrid := minigrid
 EXTRA_rotation_memory := text
 EXTRA_rotations := rotations
 EXTRA_solver := solver
+EXTRA_solver_grid := solver
 EXTRA_step := peers
 EXTRA_transformer := text
 EXTRA_unitary_rnn := rnn
@@ -28,17 +30,19 @@ demo: $(VENV)/.extra-demo
 	@$(BIN)/python -m stiefax.demo $(ARGS)
 
 # Most tests compile without optimising, which is a setting of the whole process. So
-# there are two passes. pytest exits with 5 if ARGS leave one of them without a test.
+# there are two passes. pytest exits with 5 if it ran no test, which one pass may do.
 define run_tests
-$(PYTEST) $(1) -m "not optimized" --quick-compile $(ARGS) || test $$? = 5
-$(PYTEST) $(1) -m optimized $(ARGS) || test $$? = 5
+$(PYTEST) $(1) -m "not optimized" --quick-compile $(ARGS); first=$$?; \
+test $$first = 0 || test $$first = 5 || exit $$first; \
+$(PYTEST) $(1) -m optimized $(ARGS); second=$$?; \
+test $$second = 0 || test $$first$$second = 05
 endef
 
 test: $(VENV)/.extra-test
 	$(call run_tests,--skip-slow)
 
 test-all: $(VENV)/.extra-test-all $(if $(ARGS),,notebooks)
-	$(call run_tests)
+	$(call run_tests,--no-skips)
 
 check: $(VENV)/.extra-check
 	$(BIN)/ruff check .

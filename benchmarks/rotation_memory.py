@@ -37,7 +37,7 @@ def write_random_model(folder: Path, settings: dict[str, Any]) -> int:
     """Returns its number of parameters."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(settings))
-    shutil.copy(_files.fetch(TOKENIZER, ["tokenizer.json"]) / "tokenizer.json", folder)
+    shutil.copy(Path(_files.locate(TOKENIZER, None), "tokenizer.json"), folder)
     config, random = _config.read(str(folder)), np.random.default_rng(0)
     shapes = {name: config.shapes[name] for name in (_config.EMBEDDING, _config.NORM)}
     for layer in range(config.depth):

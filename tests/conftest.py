@@ -14,6 +14,25 @@ def pytest_addoption(parser):
     parser.addoption(
         "--skip-slow", action="store_true", help="unless tests are named by their paths"
     )
+    parser.addoption(
+        "--no-skips", action="store_true", help="fail a test that would be skipped"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _refuse_skip(item.config, (yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _refuse_skip(collector.config, (yield))
+
+
+def _refuse_skip(config, report):
+    if report.skipped and config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"--no-skips: {report.longrepr}"
+    return report
 
 
 def pytest_collection_modifyitems(config, items):

@@ -61,8 +61,6 @@ def test_every_module_is_installed_and_it_runs(source, tmp_path):
         python("-m", "build", "--wheel", "--no-isolation", cwd=project)
         (requirement,) = project.glob("dist/*.whl")
     else:
-        if shutil.which("git") is None:
-            pytest.skip("needs git")
         git = [
             "git",
             "-c",
@@ -83,7 +81,8 @@ def test_every_module_is_installed_and_it_runs(source, tmp_path):
     assert result(python("-m", "stiefax.demo", "--steps", "5", cwd=site))[1] < 5e-6
     if source == "wheel":
         model = llama_oracle.write(tmp_path / "model")
-        python("-m", "stiefax.rotate", model, tmp_path / "out", "--steps=0", cwd=site)
+        flags = "--steps=0", "--format=nf4"
+        python("-m", "stiefax.rotate", model, tmp_path / "out", *flags, cwd=site)
         assert (
             llama_oracle.stored(tmp_path / "out").keys()
             == llama_oracle.tensors().keys()

@@ -31,8 +31,8 @@ class Ours:
             _step(self._recipe, share, self._carry, batch)
         )
 
-    def network(self, images: Any) -> Any:
-        return Network(self._recipe).apply(self._carry[0], images)
+    def network(self, images: Any, with_head: bool = True) -> Any:
+        return Network(self._recipe).apply(self._carry[0], images, with_head)
 
     def radii(self, examples: Examples) -> np.ndarray:
         return lipschitz.certified_radius(self.network, *examples)

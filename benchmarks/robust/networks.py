@@ -28,26 +28,35 @@ class Recipe:
       muon_steps: the iterations that find Muon's direction.
     """
 
-    convolutions: tuple[tuple[int, int, int], ...] = (16, 4, 2), (32, 4, 2)
+    convolutions: tuple[tuple[int, int, int], ...] = (16, 4, 2), (32, 2, 2)
     widths: tuple[int, ...] = 128, 128
     batch: int = 256
-    rate: float = 0.03
+    rate: float = 0.1
     margin: float = 1.0
     temperature: float = 0.25
-    muon_steps: int = 5
+    muon_steps: int = 4
+
+
+# The best of twelve recipes on the validation images. It trains for `BEST_EPOCHS`.
+BEST = Recipe(((4, 2, 2), (16, 4, 2)), (256, 256, 256), 512, 0.08, 1.2, 0.17)
+BEST_EPOCHS = 24
 
 
 class Network(nn.Module):
+    """Gives the logits, or else the features before the head."""
+
     recipe: Recipe
 
     @nn.compact
-    def __call__(self, images: Array) -> Array:
+    def __call__(self, images: Array, with_head: bool = True) -> Array:
         x = images - MEAN
         for features, size, stride in self.recipe.convolutions:
             x = lipschitz.max_min(OrthogonalConv(features, size, stride)(x))
         x = x.reshape(len(x), -1)
         for features in self.recipe.widths:
             x = lipschitz.max_min(OrthogonalDense(features)(x))
+        if not with_head:
+            return x
         head = self.param("head", nn.initializers.orthogonal(), (x.shape[-1], 10))
         head /= jnp.linalg.norm(head, axis=0, keepdims=True)
         return x @ head + self.param("bias", nn.initializers.zeros, (1, 10))

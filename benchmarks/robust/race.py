@@ -1,6 +1,7 @@
-"""Trains a recipe for a given wall time, in which its compilation counts."""
+"""Trains a recipe for a wall time, in which compilation counts, or for some epochs."""
 
 import itertools
+import math
 import time
 from typing import Any
 
@@ -13,9 +14,14 @@ from benchmarks.robust.networks import Recipe
 
 
 def train(
-    library: str, recipe: Recipe, seconds: float, seed: int, training: Examples
+    library: str,
+    recipe: Recipe,
+    seed: int,
+    training: Examples,
+    seconds: float = math.inf,
+    epochs: float = math.inf,
 ) -> tuple[Any, int]:
-    """The learner and its steps. The rates fall in a straight line with the time."""
+    """The learner and its steps. The rates fall in a straight line to the limit."""
     if library in learners.PEERS:
         learners.import_peers()
     jax.clear_caches()
@@ -26,12 +32,15 @@ def train(
         else learners.Ours(recipe, seed, training.inputs)
     )
     size, count = min(recipe.batch, len(training.labels)), len(training.labels)
-    epochs = (
+    orders = (
         random.permutation(count)[: count // size * size] for _ in itertools.count()
     )
-    batches = (rows for order in epochs for rows in order.reshape(-1, size))
-    steps = 0
-    while (share := 1 - (time.perf_counter() - start) / seconds) > 0:
-        learner.step(training.take(next(batches)), share)
-        steps += 1
+    batches = (rows for order in orders for rows in order.reshape(-1, size))
+    for steps, rows in enumerate(batches):
+        used = max(
+            (time.perf_counter() - start) / seconds, steps * size / count / epochs
+        )
+        if used >= 1:
+            break
+        learner.step(training.take(rows), 1 - used)
     return learner, steps

@@ -63,7 +63,7 @@ def after_step(
     # A gradient above the noise enlarges the model's shift, which hides soft
     # directions. So it is reduced as far as it goes. A step longer than √ε may have
     # failed at that only because the valley bends, and a shorter one is tried.
-    is_polishing = (slope > proposal.noise) & (
+    is_polishing = (slope > proposal.noise / noise.MARGIN) & (
         is_halved | (proposal.length > epsilon**0.5)
     )
     goes_on = is_polishing | (proposal.gain > noise.NEGLIGIBLE * proposal.noise)

@@ -5,6 +5,7 @@ import itertools
 import math
 import struct
 import sys
+import types
 
 import flax.linen as nn
 import jax
@@ -211,10 +212,12 @@ def test_every_form_of_the_iteration_takes_the_papers_step(form):
 @pytest.mark.optimized
 def test_every_library_learns_a_certificate(folder, monkeypatch):
     pytest.importorskip("orthogonium")
-    monkeypatch.setattr(race.time, "perf_counter", itertools.count().__next__)
+    # Each step takes one second, however fast the machine is.
+    clock = itertools.count().__next__
+    monkeypatch.setattr(race, "time", types.SimpleNamespace(perf_counter=clock))
     results = run_quickly(certified, ["--data", folder], monkeypatch)
     assert list(results["race"]) == ["stiefax", "deel-torchlip", "orthogonium"]
     for name, row in (results["race"] | {"best": results["best"]}).items():
         assert row["accuracy"]["0.25"] == [100], name
     assert results["best"]["broken_at_0.99"] == [0]
-    assert 0.99 < results["costs"]["bound"] < 1.001 * 10**0.5
+    assert results["costs"]["bound"] == pytest.approx(1, abs=1e-3)

@@ -86,7 +86,8 @@ def stored(folder):
 
 
 def nearest(vector, bits):
-    levels = np.linspace(vector.min(), vector.max(), 2**bits)
+    half = 2 ** (bits - 1)
+    levels = np.arange(-half, half) * abs(vector).max() / (half - 0.5)
     return levels[abs(vector[:, None] - levels).argmin(-1)]
 
 

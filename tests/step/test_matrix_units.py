@@ -29,7 +29,7 @@ pytestmark = pytest.mark.optimized
 
 
 def truncated(values):
-    """Some of a GPU's kernels drop TF32's lost bits without rounding."""
+    """Some of a GPU's kernels drop the bits that TF32 lacks. That is the worse case."""
     bits = jax.lax.bitcast_convert_type(values, jnp.uint32) & np.uint32(0xFFFFE000)
     return jax.lax.bitcast_convert_type(bits, jnp.float32)
 
@@ -37,8 +37,7 @@ def truncated(values):
 # JAX's setting, the unit roundoff, and how an operand is rounded.
 UNITS = {
     "bfloat16": ("bfloat16", 2**-8, lambda x: jax.lax.reduce_precision(x, 8, 7)),
-    "tf32": ("tensorfloat32", 2**-11, lambda x: jax.lax.reduce_precision(x, 8, 10)),
-    "truncated": ("tensorfloat32", 2**-10, truncated),
+    "tf32": ("tensorfloat32", 2**-10, truncated),
 }
 
 
