@@ -1,9 +1,9 @@
 """How does `minimize` compare with pymanopt's conjugate gradient and trust regions?
 
 All three get the same jitted loss, start and tolerance, in float64. pymanopt's loops
-run in Python; ours is compiled, so its first call, which compiles, is timed too. It
-also measures the cost of the default test of convergence, of many leaves, and what a
-preconditioner saves.
+run in Python; ours is called plainly, without `jit`, and its first call, which
+compiles, is timed too. It also measures the cost of the default test of convergence, of
+many leaves, and what a preconditioner saves.
 """
 
 import json
@@ -89,31 +89,22 @@ def ours(
     problem: Problem, tolerance: float
 ) -> tuple[Callable[[], Any], dict[str, Any]]:
     """A call that solves the problem, and a record of one solve."""
-    before = time.perf_counter()
-    jax.block_until_ready(
-        stiefax.minimize(*problem, tolerance=tolerance, max_steps=MOST_STEPS)
-    )
+
+    def solve(tolerance: float | None = tolerance, steps: int = MOST_STEPS) -> Any:
+        found = stiefax.minimize(*problem, tolerance=tolerance, max_steps=steps)
+        return jax.block_until_ready(found)
+
+    before, found = time.perf_counter(), solve()
     first_call, before = time.perf_counter() - before, time.perf_counter()
-    jax.block_until_ready(
-        stiefax.minimize(*problem, tolerance=tolerance, max_steps=MOST_STEPS)
-    )
-    second_call, before = time.perf_counter() - before, time.perf_counter()
-    default = jax.block_until_ready(stiefax.minimize(*problem, max_steps=MOST_STEPS))
+    default = solve(None)
     default_first_call = time.perf_counter() - before
-    solve = jax.jit(
-        lambda start, steps: stiefax.minimize(
-            problem.loss, start, tolerance=tolerance, max_steps=steps
-        )
-    )
-    found = jax.block_until_ready(solve(problem.start, MOST_STEPS))
     curve = []
-    for steps in np.unique(np.geomspace(1, found.steps, 10).round().astype(int)):
+    for steps in np.unique(np.geomspace(1, found.steps, 8).round().astype(int)):
         before = time.perf_counter()
-        norm = float(solve(problem.start, int(steps)).gradient_norm)
+        norm = float(solve(steps=int(steps)).gradient_norm)
         curve.append((time.perf_counter() - before, norm))
-    return lambda: jax.block_until_ready(solve(problem.start, MOST_STEPS)), {
+    return solve, {
         "first_call": first_call,
-        "second_call": second_call,
         "default_tolerance": {
             "first_call": default_first_call,
             "calls": int(default.evaluations),
@@ -165,8 +156,10 @@ def peer(
         log.clear()
         return optimizer.run(posed, initial_point=problem.start.copy())
 
-    solve()
+    for kind, function in functions.items():
+        function(*[problem.start] * (1 + (kind == "euclidean_hessian")))
     before, found = time.perf_counter(), solve()
+    seconds = time.perf_counter() - before
     curve = [
         (at - before, np.linalg.norm(manifold.projection(*pair)))
         for kind, at, pair in log
@@ -175,6 +168,7 @@ def peer(
     kept = np.unique(np.geomspace(1, len(curve), 30).round().astype(int)) - 1
     return solve, {
         "calls": len(log),
+        "seconds": seconds,
         "value": float(found.cost),
         "gradient_norm": float(found.gradient_norm),
         "curve": [curve[index] for index in kept],
@@ -184,9 +178,10 @@ def peer(
 def compare(problem: Problem, tolerance: float, seconds: float) -> dict[str, Any]:
     solvers = {"stiefax": ours(problem, tolerance)}
     solvers |= {name: peer(name, problem, tolerance) for name in PEERS}
-    times = timing.interleaved(
-        {name: each[0] for name, each in solvers.items()}, seconds
-    )
+    # A solve of several seconds is timed well enough by the one run that it has had.
+    times = {name: each[1].get("seconds", 0) for name, each in solvers.items()}
+    quick = {name: each[0] for name, each in solvers.items() if times[name] < 3}
+    times |= timing.interleaved(quick, seconds)
     row = {name: each[1] | {"seconds": times[name]} for name, each in solvers.items()}
     return row | {
         "speedup": min(times[name] for name in PEERS) / times["stiefax"],
@@ -245,7 +240,7 @@ def draw(rows: dict[str, Any]) -> Figure:
     ):
         for name in ("stiefax", *PEERS):
             axes.loglog(*np.transpose(row[name]["curve"]), marker=".", label=name)
-        axes.set(title=title, xlabel="seconds, once compiled", ylabel="gradient norm")
+        axes.set(title=title, xlabel="seconds of a second call", ylabel="gradient norm")
     figure.axes[0].legend()
     return figure
 
@@ -265,7 +260,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         extras = {} if arguments.quick else {"laplacian": laplacian(1000)}
     extras |= {} if arguments.quick else {"80 leaves": many_leaves(80)}
     print(extras)
-    keys = "calls", "seconds", "first_call", "second_call", "value", "gradient_norm"
+    keys = "calls", "seconds", "first_call", "value", "gradient_norm"
     report.print_table(
         ["problem", "solver", *keys],
         (

@@ -216,7 +216,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         *itertools.chain(*map(problems, range(arguments.seeds))),
         *principal_components(),
     ]
-    rows, random = [], np.random.default_rng(0)
+    rows, random = list[dict[str, Any]](), np.random.default_rng(0)
     for name, problem in grid[:1] if arguments.quick else grid:
         starts = {
             "random": [

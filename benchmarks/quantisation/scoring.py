@@ -21,7 +21,7 @@ _GPTQ_GROUP = 64
 _CALIBRATION_WINDOWS = 16
 # The same tokens are then cut into samples of one of these lengths. A sample's first
 # token has huge activations, so GPTQ spends more on it when the samples are short.
-CALIBRATIONS = {"GPTQ": 2048, "GPTQ, short samples": LENGTH}
+CALIBRATIONS = {"GPTQ": 2048, "GPTQ-short": LENGTH}
 
 
 def folder_of(model: str) -> Path:

@@ -37,7 +37,8 @@ _FOLLOWED = {"float32": _LEVELS | _ALGORITHMS, "complex64": _LEVELS}
 
 def _roundoff(dtype: DTypeLike, precision: Precision) -> float | None:
     followed = _FOLLOWED.get(jnp.dtype(dtype).name, {}) if precision == "mixed" else {}
-    return followed.get(jax.config.jax_default_matmul_precision, 0.0)
+    setting = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    return followed.get(setting, 0.0)
 
 
 def lax_precision(dtype: DTypeLike, precision: Precision) -> jax.lax.Precision | None:

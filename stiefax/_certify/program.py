@@ -204,7 +204,9 @@ def _bind(equation: Any, operands: Sequence[Any], **changed: Any) -> list[Any]:
 
 
 def _dtype(operand: Any) -> Any:
-    return operand.dtype if isinstance(operand, Variable) else jax.typeof(operand).dtype
+    return (
+        operand.dtype if isinstance(operand, Variable) else jnp.asarray(operand).dtype
+    )
 
 
 def _widened(dtype: Any) -> Any:

@@ -15,11 +15,11 @@ from jax import Array
 
 from stiefax._solver import noise
 from stiefax._solver.memory import Stage, State
-from stiefax._solver.newton import Proposal
+from stiefax._solver.newton import Outcome, Proposal
 from stiefax._solver.solution import Status
 
-# L-BFGS crawls if its gradient has not fallen tenfold in this many steps. At that pace,
-# float64's eight digits would take most of the default `max_steps`.
+# A stage crawls if its gradient has not fallen tenfold in this many steps. At that
+# pace, float64's eight digits would take most of the default `max_steps`.
 _CRAWLING_STEPS = 100
 
 
@@ -43,30 +43,23 @@ def before_step(state: State, is_level: Array, is_tolerated: Array | None) -> Ar
 
 
 def after_step(
-    stage: Array,
-    proposal: Proposal,
-    has_moved: Array,
-    is_halved: Array,
-    slope: Array,
-    epsilon: float,
+    state: State, proposal: Proposal, outcome: Outcome, epsilon: float
 ) -> Array:
-    """The stage of the next iteration.
-
-    Args:
-      stage: of this one.
-      proposal: its second-order step, if it had one.
-      has_moved: whether the line search found a point.
-      is_halved: whether the gradient fell by half.
-      slope: the most that the new gradient gains within the model's lengths.
-      epsilon: the machine epsilon.
-    """
+    """The stage of the next iteration."""
+    stage, has_moved = state.stage, outcome.distance > 0
     # A gradient above the noise enlarges the model's shift, which hides soft
     # directions. So it is reduced as far as it goes. A step longer than √ε may have
     # failed at that only because the valley bends, and a shorter one is tried.
-    is_polishing = (slope > proposal.noise / noise.MARGIN) & (
-        is_halved | (proposal.length > epsilon**0.5)
+    is_polishing = (outcome.slope > proposal.noise / noise.MARGIN) & (
+        outcome.is_flatter | (proposal.length > epsilon**0.5)
     )
-    goes_on = is_polishing | (proposal.gain > noise.NEGLIGIBLE * proposal.noise)
+    goes_on = is_polishing | jnp.where(
+        proposal.is_final,
+        ~proposal.only_polishes,
+        proposal.gain > noise.NEGLIGIBLE * proposal.noise,
+    )
+    # Steps below the noise may follow the gradient's own rounding errors for ever.
+    goes_on &= state.slow_steps < _CRAWLING_STEPS
     ending = jnp.where(proposal.is_final, Stage.SADDLE_SEARCH, Stage.STALLED)
     search = jnp.where(has_moved, Stage.LBFGS, Stage.STALLED)
     return jnp.select(

@@ -13,7 +13,7 @@ from jax import Array
 
 from stiefax._solver import convergence, curvature, line_search, newton, noise, vectors
 from stiefax._solver.memory import Stage, State
-from stiefax._solver.newton import Proposal
+from stiefax._solver.newton import Outcome, Proposal
 from stiefax._solver.problem import Position, Problem, epsilon
 from stiefax._solver.vectors import Vector
 
@@ -41,61 +41,73 @@ def advance(
     state = curvature.remember(state, here.point, tangent)
     first_order = _lbfgs_proposal(problem, here, tangent, state)
     is_tolerated = None if tolerance is None else vectors.norm(tangent) <= tolerance
-    is_level = first_order.gain <= first_order.noise
+    is_level = first_order.gain <= first_order.noise / noise.MARGIN
     stage = convergence.before_step(state, is_level, is_tolerated)
+    entered = state.entering(stage)
+
     is_newton, seeks_saddle = stage == Stage.NEWTON, stage == Stage.SADDLE_SEARCH
-    radius = jnp.where(state.stage == Stage.NEWTON, state.reach, 1)
     proposal = _if(
         (is_newton & may_move) | seeks_saddle,
-        lambda: newton.propose(problem, here, tangent, radius, seeks_saddle),
+        lambda: newton.propose(problem, here, tangent, entered.reach, seeks_saddle),
         first_order,
     )
-    # Where the Hessian overflows or does not exist, L-BFGS's step has to do.
     evaluations = state.evaluations + proposal.evaluations
+    # Where the Hessian overflows or does not exist, L-BFGS's step has to do.
     is_usable = jnp.isfinite(proposal.gain) | seeks_saddle
     proposal = optax.tree.where(is_usable, proposal, first_order)
 
     moves = is_newton | (stage == Stage.LBFGS) | (seeks_saddle & ~proposal.is_final)
-    trials = (may_move & moves) * jnp.where(
-        proposal.only_polishes, 1, line_search.MOST_TRIALS
+    there, new_tangent, outcome = _follow(
+        problem, here, tangent, proposal, may_move & moves
     )
+    stepped = _after(entered, proposal, outcome, epsilon(tangent))
+    # A test that may not move leaves the state as it was, unless it passes.
+    is_decided = may_move | (stepped.stage == Stage.CONVERGED)
+    changed = {
+        name: jnp.where(is_decided, getattr(stepped, name), getattr(state, name))
+        for name in ("stage", "slow_steps", "reach")
+    }
+    return (
+        there,
+        new_tangent,
+        state._replace(evaluations=evaluations + outcome.trials, **changed),
+    )
+
+
+def _follow(
+    problem: Problem, here: Position, tangent: Vector, proposal: Proposal, wanted: Array
+) -> tuple[Position, Vector, Outcome]:
+    """Searches along a proposal. Gives the position found, and its tangent gradient."""
+    trials = wanted * jnp.where(proposal.only_polishes, 1, line_search.MOST_TRIALS)
     # At a saddle the slope is zero, so the curvature's gain stands in for it.
     slope = jnp.minimum(vectors.dot(tangent, proposal.step), -proposal.gain)
-    allowance = proposal.noise / jnp.where(stage == Stage.LBFGS, 1, noise.MARGIN)
+    allowance = proposal.noise / noise.MARGIN
     there, distance, trials = line_search.search(
         problem, here, proposal.step, slope, allowance, trials
     )
     new_tangent = problem.project(there.point, there.gradient)
-    slopes = jnp.stack(
-        [
-            vectors.norm(vectors.times(proposal.lengths, x))
-            for x in (tangent, new_tangent)
-        ]
+    before, after = (
+        vectors.norm(vectors.times(proposal.lengths, x)) for x in (tangent, new_tangent)
     )
-    is_worse = proposal.only_polishes & ~(slopes[1] < slopes[0])
-    there, new_tangent = optax.tree.where(
-        is_worse, (here, tangent), (there, new_tangent)
-    )  # type: ignore[misc, str-unpack, assignment]
+    # The allowance in both terms keeps rounding errors from shrinking the radius. Near
+    # a minimum the gradient can still fall, when the loss no longer shows it.
+    ratio = (here.value - there.value + allowance) / (proposal.gain + allowance)
+    ratio = jnp.where(proposal.only_polishes, after < before, ratio)
+    return there, new_tangent, Outcome(distance, ratio, after, after < before, trials)
 
-    # Near a minimum the gradient can still fall, when the loss no longer shows it.
-    is_halved = slopes[1] < slopes[0] / 2
-    ratio = (here.value - there.value) / proposal.gain
-    ratio = jnp.where(proposal.gain > allowance, ratio, jnp.maximum(ratio, is_halved))
-    radius = newton.next_radius(radius, proposal, distance, ratio)
-    slope_left = jnp.where(is_worse, slopes[0], slopes[1])
-    next_stage = convergence.after_step(
-        stage, proposal, distance > 0, is_halved, slope_left, epsilon(tangent)
+
+def _after(
+    state: State, proposal: Proposal, outcome: Outcome, rounding: float
+) -> State:
+    is_slow = (state.stage == Stage.LBFGS) | proposal.is_final
+    state = state._replace(slow_steps=state.slow_steps + is_slow)
+    taken = jnp.minimum(outcome.distance * proposal.length, 1)
+    radius = newton.next_radius(state.reach, proposal, outcome)
+    reach = jnp.where(
+        state.stage == Stage.NEWTON, radius, jnp.where(taken > 0, taken, 1)
     )
-    length = jnp.where(distance > 0, jnp.minimum(distance * proposal.length, 1), 1)
-    reach = jnp.where(is_newton, radius, length).astype(state.reach.dtype)
-    is_decided = may_move | (next_stage == Stage.CONVERGED)
-    state = state._replace(
-        slow_steps=jnp.where(stage == Stage.LBFGS, state.slow_steps + may_move, 0),
-        reach=jnp.where(may_move, reach, state.reach),
-        stage=jnp.where(is_decided, next_stage, state.stage),
-        evaluations=evaluations + trials,
-    )
-    return there, new_tangent, state
+    state = state._replace(reach=reach.astype(state.reach.dtype))
+    return state.entering(convergence.after_step(state, proposal, outcome, rounding))
 
 
 def _lbfgs_proposal(
@@ -111,8 +123,9 @@ def _lbfgs_proposal(
         gain=vectors.dot(tangent, ascent),
         length=vectors.norm(ascent),
         is_final=jnp.array(False),
+        only_polishes=jnp.array(False),
         # This allows for the rounding errors of a long sum, without measuring them.
-        noise=noise.MARGIN**2 * noise.expected(here),
+        noise=noise.MARGIN**3 * noise.expected(here),
         lengths=ones,
         evaluations=jnp.int32(0),
     )

@@ -25,6 +25,9 @@ class Stage(enum.IntEnum):
     STALLED = 4
 
 
+_STAGES = 8
+
+
 class State(NamedTuple):
     """The solver's state between iterations.
 
@@ -32,7 +35,8 @@ class State(NamedTuple):
       pairs: the curvature pairs.
       unit: the gradients in `pairs` are divided by this, to keep their products in
         range. It is the gradient's norm when that last fell tenfold.
-      slow_steps: how many steps of L-BFGS ago that was.
+      slow_steps: how many steps of this stage ago that was. Of Newton's, only those
+        below the noise count.
       reach: the length of L-BFGS's first step after a reset, or the trust radius.
       stage: a `Stage`.
       evaluations: of the loss and its derivatives, so far.
@@ -49,13 +53,27 @@ class State(NamedTuple):
     def has_ended(self) -> Array:
         return (self.stage == Stage.CONVERGED) | (self.stage == Stage.STALLED)
 
+    def entering(self, stage: Array) -> "State":
+        """The state in this stage. A new one counts afresh, from the widest radius."""
+        is_new = stage != self.stage
+        return self._replace(
+            stage=stage,
+            slow_steps=jnp.where(is_new, 0, self.slow_steps),
+            reach=jnp.where(is_new, 1, self.reach),
+        )
+
     def stored(self) -> "Memory":
-        failures = jnp.where(self.stage == Stage.LBFGS, self.slow_steps, -self.stage)
+        packed = -(self.stage + _STAGES * self.slow_steps)
+        failures = jnp.where(self.stage == Stage.LBFGS, self.slow_steps, packed)
         return Memory(self.pairs, self.unit, self.reach, failures, self.evaluations)
 
 
 class Memory(NamedTuple):
-    """A `State` in the stored format, where `failures` is `slow_steps` or `-stage`."""
+    """A `State` in the stored format, which has one integer for two of its fields.
+
+    During L-BFGS, `failures` is `slow_steps`. Otherwise it is negative, and holds the
+    stage in its last three bits.
+    """
 
     pairs: Pairs
     unit: Array
@@ -64,10 +82,8 @@ class Memory(NamedTuple):
     evaluations: Array
 
     def opened(self) -> State:
-        slow_steps, stage = (
-            jnp.maximum(self.failures, 0),
-            jnp.maximum(-self.failures, 0),
-        )
+        steps, stage = jnp.divmod(jnp.maximum(-self.failures, 0), _STAGES)
+        slow_steps = steps + jnp.maximum(self.failures, 0)
         return State(
             self.pairs, self.unit, slow_steps, self.reach, stage, self.evaluations
         )

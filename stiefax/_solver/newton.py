@@ -31,6 +31,8 @@ class Proposal(NamedTuple):
       gain: the fall of the loss that the model predicts for it.
       length: its length in the model's units.
       is_final: whether the model has no fall beyond the noise, or no saddle.
+      only_polishes: whether its fall is even negligible. The step may still lower the
+        gradient.
       noise: the rounding error of the loss.
       lengths: the model's units.
       evaluations: how many losses and Hessian products were computed.
@@ -40,14 +42,28 @@ class Proposal(NamedTuple):
     gain: Array
     length: Array
     is_final: Array
+    only_polishes: Array
     noise: Array
     lengths: Vector
     evaluations: Array
 
-    @property
-    def only_polishes(self) -> Array:
-        """Whether the step can lower the gradient, but not the loss."""
-        return self.is_final & (self.gain <= noise.NEGLIGIBLE * self.noise)
+
+class Outcome(NamedTuple):
+    """What a line search made of a proposal.
+
+    Attributes:
+      distance: in units of the proposed step, or 0 if the search failed.
+      ratio: of the actual fall to the predicted one.
+      slope: the most that the new gradient gains within the model's lengths.
+      is_flatter: whether that is less than before.
+      trials: how many points were evaluated.
+    """
+
+    distance: Array
+    ratio: Array
+    slope: Array
+    is_flatter: Array
+    trials: Array
 
 
 def propose(
@@ -89,22 +105,18 @@ def propose(
         gain * quadratic.energy,
         vectors.norm(step),
         jnp.where(seeks_saddle, end.curvature > 0, is_level(end)),
+        ~seeks_saddle & is_level(end) & (end.whole_gain <= negligible),
         rounding * quadratic.energy,
         quadratic.lengths,
         quadratic.evaluations + end.products,
     )
 
 
-def next_radius(
-    radius: Array, proposal: Proposal, distance: Array, ratio: Array
-) -> Array:
-    """The textbook's rule, with a line search in place of a rejection.
-
-    Nocedal and Yuan (1998) combine the two. `ratio` is the actual fall over the
-    predicted one.
-    """
+def next_radius(radius: Array, proposal: Proposal, outcome: Outcome) -> Array:
+    """The usual rule, with a line search for a rejection (Nocedal and Yuan 1998)."""
+    distance, ratio = outcome.distance, outcome.ratio
     taken = distance * proposal.length
-    longer = jnp.where(ratio > 3 / 4, jnp.maximum(radius, 2 * taken), radius)
+    longer = jnp.where(ratio > 3 / 4, 2 * jnp.maximum(radius, taken), radius)
     shorter = (
         jnp.where(distance > 0, jnp.minimum(distance, 1 / 2), 1 / 4) * proposal.length
     )

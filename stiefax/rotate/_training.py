@@ -73,19 +73,25 @@ def _start(
 
     Hadamard's spread out the outliers that hurt rounded activations. But they also even
     out the inputs' magnitudes, from which the scales gain most.
+
+    The integer formats are those of GPTQ, which the loss does not model. GPTQ distorts
+    a row for the sake of one huge activation, so for them the residual stream always
+    starts from Hadamard's rotation.
     """
     sizes = {"values": model.config.head_size}
     sizes |= (
         {"residual": model.config.shapes[NORM][0]} if recipe.rotates_residual else {}
     )
     initializers = [stiefax.initializers.identity()]
-    initializers += [stiefax.initializers.hadamard("stack")] * recipe.rotates_values
+    initializers += [stiefax.initializers.hadamard()] * recipe.rotates_values
     candidates = []
     for initializer in initializers:
         key = jax.random.key(0)
         rotations = {
             name: initializer(key, (size, size)) for name, size in sizes.items()
         }
+        if recipe.rotates_residual and recipe.rounding.is_adjustable:
+            rotations["residual"] = initializers[-1](key, (sizes["residual"],) * 2)
         log_scales, losses = [], []
         for index, own in enumerate(moments):
             layer = model.layer(index)

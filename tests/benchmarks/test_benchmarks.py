@@ -44,6 +44,11 @@ def test_the_solver_runs_beside_pymanopt():
     assert "trust regions" in python("-m", "benchmarks.solver", "--quick")
 
 
+def test_the_grid_runs_beside_pymanopt():
+    printed = python("-m", "benchmarks.solver_grid", "--quick")
+    assert re.search(r"float64 +\| random +(\| 1 +){2}\| 0 +(\| 1 +){2}\| 0", printed)
+
+
 def test_compilation_is_timed_beside_adam():
     assert "optax.adam" in python("-m", "benchmarks.compilation", "--quick")
 

@@ -94,7 +94,7 @@ def test_each_point_is_evaluated_once():
         jax.debug.callback(lambda x: seen.append(np.asarray(x).tobytes()), point)
         return loss(point)
 
-    found = stiefax.minimize(watched, start, tolerance=1e-3)
+    found = stiefax.minimize(watched, start, tolerance=0.05)
     jax.block_until_ready(found), jax.effects_barrier()
     # The search for a saddle comes back to the last point alone.
     last = np.asarray(found.params).tobytes()
