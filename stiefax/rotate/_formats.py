@@ -190,6 +190,8 @@ def round_activations(values: Array, bits: int | None) -> Array:
     if bits is None:
         return values
     half = 2 ** (bits - 1)
-    spacing = jnp.abs(values).max(-1, keepdims=True) / (half - 0.5)
-    levels = jnp.round(values / jnp.where(spacing > 0, spacing, 1))
-    return spacing * jnp.clip(levels, -half, half - 1)
+    largest = jnp.abs(values).max(-1, keepdims=True)
+    levels = jnp.round(values / jnp.where(largest > 0, largest, 1) * (half - 0.5))
+    # An entry of the largest magnitude is a tie, which rounding errors must not decide.
+    levels = jnp.where(values == -largest, -half, jnp.minimum(levels, half - 1))
+    return largest / (half - 0.5) * levels

@@ -74,9 +74,9 @@ def _start(
     Hadamard's spread out the outliers that hurt rounded activations. But they also even
     out the inputs' magnitudes, from which the scales gain most.
 
-    The integer formats are those of GPTQ, which the loss does not model. GPTQ distorts
-    a row for the sake of one huge activation, so for them the residual stream always
-    starts from Hadamard's rotation.
+    The format "int-symmetric" is that of GPTQ, which the loss does not model. GPTQ
+    distorts a row for the sake of one huge activation, so there the residual stream
+    always starts from Hadamard's rotation.
     """
     sizes = {"values": model.config.head_size}
     sizes |= (
@@ -90,7 +90,7 @@ def _start(
         rotations = {
             name: initializer(key, (size, size)) for name, size in sizes.items()
         }
-        if recipe.rotates_residual and recipe.rounding.is_adjustable:
+        if recipe.rotates_residual and recipe.rounding.name == "int-symmetric":
             rotations["residual"] = initializers[-1](key, (sizes["residual"],) * 2)
         log_scales, losses = [], []
         for index, own in enumerate(moments):

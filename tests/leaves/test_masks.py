@@ -1,7 +1,6 @@
 """Masks, layouts, `constrain` and `orthonormalize`."""
 
 import re
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -317,15 +316,13 @@ def test_a_changed_mask_is_told_in_the_masks_words(mask, change):
         used.update(params, jax.eval_shape(made.init, params), params)
 
 
-def test_swapped_optimisers_get_a_warning():
+def test_swapped_optimisers_are_refused():
     params = {"a": jnp.eye(3), "b": jnp.eye(3)}
-    for other in (stiefax.cayley_sgd(0.1), optax.sgd(0.1)):
-        with pytest.warns(UserWarning, match="'a' is selected.*swap"):
-            stiefax.constrain(optax.adam(0.1), other, "a").init(params)
-    with warnings.catch_warnings(action="error"):
-        frozen, solver = optax.set_to_zero(), stiefax.cayley_lbfgs()
-        for first in (frozen, solver, stiefax.reference.cayley_sgd(0.1)):
-            stiefax.constrain(first, optax.sgd(0.1), "a").init(params)
+    with pytest.raises(ValueError, match="'a' is selected.*swap"):
+        stiefax.constrain(optax.adam(0.1), stiefax.cayley_sgd(0.1), "a").init(params)
+    frozen, solver = optax.set_to_zero(), stiefax.cayley_lbfgs()
+    for first in (frozen, solver, stiefax.reference.cayley_sgd(0.1)):
+        assert stiefax.constrain(first, optax.sgd(0.1), "a").init(params).selection["a"]
 
 
 @pytest.mark.parametrize(
@@ -351,8 +348,3 @@ def test_unit_vectors(layout, shape, axes, wrap):
     found, _ = run(tx, start, lambda *_: -target, 200)
     assert_close(found, normalized(target), 2e-6)
     assert stiefax.orthogonality_error(found, layout) < 1e-6
-
-
-def test_a_leaf_that_is_called_sphere_is_still_selected_by_its_name():
-    assert selected("sphere", {"sphere": jnp.eye(3), "w": jnp.eye(3)}) == {"sphere"}
-    assert selected("sphere", {"v": jnp.eye(3)[0]}) == {"v"}

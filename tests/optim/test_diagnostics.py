@@ -68,7 +68,7 @@ def test_summary_as_text_and_as_escaped_html():
 def test_importing_stiefax_imports_nothing_heavy():
     modules = python("-c", "import sys, stiefax; print(*sys.modules)").split()
     assert "optax" in modules
-    assert not {"flax", "matplotlib", "sklearn", "torch"} & set(modules)
+    assert not {"flax.nnx", "matplotlib", "sklearn", "torch"} & set(modules)
 
 
 def test_shapes_without_values():

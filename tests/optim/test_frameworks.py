@@ -201,7 +201,7 @@ def test_attention_and_scanned_layers():
 def test_nnx_variables_with_sharding_metadata(axis_type):
     with jax.set_mesh(jax.make_mesh((4,), ("model",), (axis_type,))):
         init = nnx.with_partitioning(
-            stiefax.initializers.orthogonal(), (None, None, "model")
+            stiefax.initializers.orthogonal("conv"), (None, None, "model")
         )
         model = nnx.Conv(4, 8, 3, kernel_init=init, rngs=nnx.Rngs(0))
         trainer = nnx.Optimizer(model, optimizer({"kernel": "conv"}), wrt=nnx.Param)

@@ -88,7 +88,8 @@ def stored(folder):
 def nearest(vector, bits):
     half = 2 ** (bits - 1)
     levels = np.arange(-half, half) * abs(vector).max() / (half - 0.5)
-    return levels[abs(vector[:, None] - levels).argmin(-1)]
+    # The most negative entry lies between two levels, and goes to the even one.
+    return levels[abs(vector[:, None] * (1 + 1e-9) - levels).argmin(-1)]
 
 
 def quantized(weights, rounding):

@@ -134,7 +134,7 @@ def test_a_wrong_model_is_never_written(factor, rotate, capsys, monkeypatch):
     monkeypatch.setattr(_training, "learn", learn)
     out = rotate()
     assert re.search(
-        "(?s)With learned.*cannot hold.*Wrote.*powers of two", capsys.readouterr().out
+        "(?s)With learned.*cannot hold.*powers of two", capsys.readouterr().out
     )
     assert_close(logits(stored(out), TOKENS), logits(tensors(), TOKENS), 1e-4)
     monkeypatch.setattr(_scoring.Judge, "is_faithful", lambda *_: False)

@@ -89,6 +89,6 @@ def test_transformers_gets_the_same_logits_from_the_output(
 ):
     source, out = tmp_path / "source", tmp_path / "out"
     theirs = written_by_transformers(source, family, changes)
-    main([str(source), str(out), "--text", str(text), "--steps=10"])
+    main([str(source), str(out), "--text", str(text), "--steps=10", "--format=nf4"])
     assert f"Wrote {out} with learned" in capsys.readouterr().out
     assert_close(theirs(out), theirs(source), 1e-4)
