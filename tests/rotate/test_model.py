@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from stiefax.rotate import _config, _model
+from stiefax.rotate import _config, _model, _scoring
 from stiefax.rotate.__main__ import main
 from stiefax.rotate._checkpoint import Checkpoint
 from tests.helpers import assert_close
@@ -85,10 +85,12 @@ def test_the_forward_pass_is_that_of_transformers(family, changes, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "changes"), FAMILIES)
 def test_transformers_gets_the_same_logits_from_the_output(
-    family, changes, tmp_path, text, capsys
+    family, changes, tmp_path, text, capsys, monkeypatch
 ):
     source, out = tmp_path / "source", tmp_path / "out"
     theirs = written_by_transformers(source, family, changes)
+    # Ten steps on random weights need not round better, but must be written.
+    monkeypatch.setattr(_scoring.Judge, "score", lambda judge, *_: judge.unquantised)
     main([str(source), str(out), "--text", str(text), "--steps=10", "--format=nf4"])
     assert f"Wrote {out} with learned" in capsys.readouterr().out
     assert_close(theirs(out), theirs(source), 1e-4)
