@@ -18,9 +18,9 @@ from stiefax._solver.memory import Stage, State
 from stiefax._solver.newton import Outcome, Proposal
 from stiefax._solver.solution import Status
 
-# A stage crawls if its gradient has not fallen tenfold in this many steps. At that
-# pace, float64's eight digits would take most of the default `max_steps`.
-_CRAWLING_STEPS = 100
+# L-BFGS crawls if its gradient has not fallen tenfold in this many steps, or if it has
+# taken three times as many. Newton's method then has 400 of the default 1,000 steps.
+_CRAWLING_STEPS = 200
 
 
 def before_step(state: State, is_level: Array, is_tolerated: Array | None) -> Array:
@@ -32,6 +32,7 @@ def before_step(state: State, is_level: Array, is_tolerated: Array | None) -> Ar
       is_tolerated: whether the gradient meets the tolerance, if one was given.
     """
     is_spent = is_level | (state.slow_steps >= _CRAWLING_STEPS)
+    is_spent |= state.pairs.count >= 3 * _CRAWLING_STEPS
     stage = jnp.where(
         (state.stage == Stage.LBFGS) & is_spent, Stage.NEWTON, state.stage
     )
@@ -50,7 +51,7 @@ def after_step(
     # A gradient above the noise enlarges the model's shift, which hides soft
     # directions. So it is reduced as far as it goes. A step longer than √ε may have
     # failed at that only because the valley bends, and a shorter one is tried.
-    is_polishing = (outcome.slope > proposal.noise / noise.MARGIN) & (
+    is_polishing = (outcome.slope > proposal.least_slope) & (
         outcome.is_flatter | (proposal.length > epsilon**0.5)
     )
     goes_on = is_polishing | jnp.where(
@@ -59,7 +60,7 @@ def after_step(
         proposal.gain > noise.NEGLIGIBLE * proposal.noise,
     )
     # Steps below the noise may follow the gradient's own rounding errors for ever.
-    goes_on &= state.slow_steps < _CRAWLING_STEPS
+    goes_on &= state.slow_steps < _CRAWLING_STEPS // 2
     ending = jnp.where(proposal.is_final, Stage.SADDLE_SEARCH, Stage.STALLED)
     search = jnp.where(has_moved, Stage.LBFGS, Stage.STALLED)
     return jnp.select(

@@ -41,7 +41,7 @@ def advance(
     state = curvature.remember(state, here.point, tangent)
     first_order = _lbfgs_proposal(problem, here, tangent, state)
     is_tolerated = None if tolerance is None else vectors.norm(tangent) <= tolerance
-    is_level = first_order.gain <= first_order.noise / noise.MARGIN
+    is_level = first_order.gain <= noise.NEGLIGIBLE * noise.expected(here)
     stage = convergence.before_step(state, is_level, is_tolerated)
     entered = state.entering(stage)
 
@@ -126,6 +126,7 @@ def _lbfgs_proposal(
         only_polishes=jnp.array(False),
         # This allows for the rounding errors of a long sum, without measuring them.
         noise=noise.MARGIN**3 * noise.expected(here),
+        least_slope=jnp.zeros_like(here.value),
         lengths=ones,
         evaluations=jnp.int32(0),
     )

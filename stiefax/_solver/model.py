@@ -28,6 +28,7 @@ class Model(NamedTuple):
       precondition: applies an approximate inverse of H, of any overall scale.
       lengths: for each entry, the step of the parameters that u = 1 stands for.
       energy: the change of the loss that 1 stands for.
+      least_slope: about the length that rounding the point gives g.
       evaluations: how many losses and Hessian products it took to find these.
     """
 
@@ -36,6 +37,7 @@ class Model(NamedTuple):
     precondition: Callable[[Vector], Vector]
     lengths: Vector
     energy: Array
+    least_slope: Array
     evaluations: int
 
 
@@ -78,5 +80,13 @@ def around(problem: Problem, here: Position, tangent: Vector, doubt: Array) -> M
         direction = problem.precondition(point, vectors.divided(residual, lengths))
         return vectors.divided(direction, lengths)
 
+    # Rounding moves the point by up to ε times its size, and H turns that into a slope.
+    stiffness = [
+        x / length / soft
+        for x, length, soft in zip(point, lengths, softness, strict=True)
+    ]
+    least_slope = 2 * rounding * vectors.norm(stiffness)
     evaluations = noise.SAMPLES + 1 + products
-    return Model(gradient, multiply, precondition, lengths, energy, evaluations)
+    return Model(
+        gradient, multiply, precondition, lengths, energy, least_slope, evaluations
+    )

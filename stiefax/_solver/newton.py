@@ -34,6 +34,7 @@ class Proposal(NamedTuple):
       only_polishes: whether its fall is even negligible. The step may still lower the
         gradient.
       noise: the rounding error of the loss.
+      least_slope: the `Outcome.slope` that no step can be expected to get below.
       lengths: the model's units.
       evaluations: how many losses and Hessian products were computed.
     """
@@ -44,6 +45,7 @@ class Proposal(NamedTuple):
     is_final: Array
     only_polishes: Array
     noise: Array
+    least_slope: Array
     lengths: Vector
     evaluations: Array
 
@@ -76,17 +78,21 @@ def propose(
     quadratic = model.around(problem, here, tangent, doubt=seeks_saddle)
     rounding, slope = epsilon(tangent), vectors.norm(quadratic.gradient)
     negligible = noise.NEGLIGIBLE * rounding
-    forced = jnp.maximum(slope * jnp.minimum(slope, _FORCING), negligible)
     # The model's curvature is at least twice the slope, so a residual of this length
     # hides only a negligible gain.
     explored = jnp.sqrt(negligible) * jnp.sqrt(slope)
 
+    def forced(state: Iterate) -> Array:
+        """The model errs more on a longer step, which is thus solved more roughly."""
+        share = jnp.minimum(jnp.sqrt(vectors.dot(state.step, state.step)), _FORCING)
+        return jnp.maximum(share * slope, negligible)
+
     def is_level(state: Iterate) -> Array:
-        wanted = jnp.maximum(jnp.minimum(forced, explored), negligible)
+        wanted = jnp.maximum(jnp.minimum(forced(state), explored), negligible)
         return (state.whole_gain <= rounding) & (state.residual_norm <= wanted)
 
     def is_enough(state: Iterate) -> Array:
-        has_step = state.is_at_boundary | (state.residual_norm <= forced)
+        has_step = state.is_at_boundary | (state.residual_norm <= forced(state))
         is_done = is_level(state) | (has_step & (state.whole_gain > rounding))
         return jnp.where(
             seeks_saddle, state.residual_norm <= _MISS_PROBABILITY, is_done
@@ -107,6 +113,7 @@ def propose(
         jnp.where(seeks_saddle, end.curvature > 0, is_level(end)),
         ~seeks_saddle & is_level(end) & (end.whole_gain <= negligible),
         rounding * quadratic.energy,
+        jnp.maximum(quadratic.least_slope, rounding / noise.MARGIN) * quadratic.energy,
         quadratic.lengths,
         quadratic.evaluations + end.products,
     )

@@ -158,6 +158,16 @@ def test_the_history_has_an_entry_for_each_step_and_is_drawn():
         stiefax.plot.solution(dataclasses.replace(found, history=None))
 
 
+@pytest.mark.slow
+def test_a_gradient_that_is_noisier_than_its_loss_is_not_polished_for_ever(x64):
+    matrix = scipy.linalg.toeplitz([2.0, -1.0] + [0.0] * 298)
+    start = oracle.normal((300, 4), "float64")
+    found = stiefax.minimize(lambda x: jnp.sum(x * (matrix @ x)), start)
+    # A solve by conjugate gradients takes about 700 products here.
+    assert found.converged and found.evaluations < 10 * 700
+    assert_close(found.value, np.linalg.eigvalsh(matrix)[:4].sum(), 1e-14)
+
+
 def test_a_preconditioner_finds_a_laplacians_lowest_modes_in_few_steps(x64):
     size = 300
     matrix = scipy.linalg.toeplitz([2.0, -1.0] + [0.0] * (size - 2))
