@@ -41,7 +41,11 @@ def advance(
     state = curvature.remember(state, here.point, tangent)
     first_order = _lbfgs_proposal(problem, here, tangent, state)
     is_tolerated = None if tolerance is None else vectors.norm(tangent) <= tolerance
-    is_level = first_order.gain <= noise.NEGLIGIBLE * noise.expected(here)
+    is_level = first_order.gain <= noise.NEGLIGIBLE * noise.expected(problem, here)
+    # At an exact fit the noise vanishes with the loss, so the step's length has to
+    # tell.
+    rounding = noise.MARGIN**2 * epsilon(tangent) * vectors.norm(here.point)
+    is_level |= first_order.length <= rounding
     stage = convergence.before_step(state, is_level, is_tolerated)
     entered = state.entering(stage)
 
@@ -125,7 +129,7 @@ def _lbfgs_proposal(
         is_final=jnp.array(False),
         only_polishes=jnp.array(False),
         # This allows for the rounding errors of a long sum, without measuring them.
-        noise=noise.MARGIN**3 * noise.expected(here),
+        noise=noise.MARGIN**3 * noise.expected(problem, here),
         least_slope=jnp.zeros_like(here.value),
         lengths=ones,
         evaluations=jnp.int32(0),

@@ -114,7 +114,7 @@ def _for_each_sign(
         end = _iterate(posed, begun, tolerance, max_steps)
 
         # A difference below rounding, or below the tolerance, is no reason to switch.
-        margin = noise.MARGIN**2 * noise.expected(best.here) + vectors.norm(
+        margin = noise.MARGIN**2 * noise.expected(posed, best.here) + vectors.norm(
             best.tangent
         )
         is_lower = (turn < 0) | (end.here.value < best.here.value - margin)

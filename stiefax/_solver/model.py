@@ -47,12 +47,11 @@ def around(problem: Problem, here: Position, tangent: Vector, doubt: Array) -> M
     energy = noise.measured(problem, here) / rounding
     hessian, accuracy = problem.hessian(point)
     moves, products = scales.equilibrate(problem, point, hessian, energy)
-    # A free leaf may be far smaller than it should be, so its size alone is no guide.
-    sizes = vectors.spread(problem.sizes(point), point)
+    # A free entry may be far smaller than it should be, so its size alone is no guide.
     lengths = [
-        size if constrained else jnp.maximum(size, move)
-        for size, move, constrained in zip(
-            sizes, moves, problem.constrained, strict=True
+        jnp.ones_like(move) if constrained else jnp.maximum(jnp.abs(stack), move)
+        for stack, move, constrained in zip(
+            point, moves, problem.constrained, strict=True
         )
     ]
     softness = [

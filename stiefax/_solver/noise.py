@@ -17,9 +17,12 @@ MARGIN = 4
 NEGLIGIBLE = 1 / MARGIN**2
 
 
-def expected(here: Position) -> Array:
+def expected(problem: Problem, here: Position) -> Array:
     """One rounding of the loss, plus what one rounding of the point does to it."""
-    sensitivity = vectors.leaf_norms(here.gradient) * vectors.leaf_norms(here.point)
+    # A retraction's error spreads over its matrix, but a free entry is rounded alone.
+    whole = vectors.leaf_norms(here.gradient) * vectors.leaf_norms(here.point)
+    each = vectors.leaf_norms(vectors.times(here.gradient, here.point))
+    sensitivity = jnp.where(problem.is_constrained(here.point), whole, each)
     return epsilon(here.point) * (jnp.abs(here.value) + jnp.sum(sensitivity))
 
 
@@ -37,4 +40,4 @@ def measured(problem: Problem, here: Position) -> Array:
     largest = jnp.max(deviations, where=jnp.isfinite(deviations), initial=0)
     # Below this, the loss and its gradient underflow.
     least = float(jnp.finfo(largest.dtype).tiny) / epsilon(here.point)
-    return jnp.maximum(MARGIN * (expected(here) + largest), least)
+    return jnp.maximum(MARGIN * (expected(problem, here) + largest), least)
