@@ -1,18 +1,22 @@
 """Does each hint that hides something from XLA still pay?
 
-Steps a tree on the CPU with every hint, and then without each one. Run it with the
-oldest and the newest JAX, and remove a hint that gains on neither. The record is named
-after JAX's version.
+Steps a tree on the CPU with every hint, and then without each one. It also compiles the
+solver for many leaves, with and without the branch that takes them apart. Run it with
+the oldest and the newest JAX, and remove a hint that gains on neither. The record is
+named after JAX's version.
 """
 
 import contextlib
+import time
 from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+import stiefax
 from benchmarks import step
 from benchmarks.common import cases, report
 from stiefax._base import xla
@@ -40,6 +44,20 @@ def measure(case: str, without: str | None, seconds: float) -> dict[str, Any]:
     }
 
 
+def solver_seconds(leaves: int, with_branch: bool) -> float:
+    """Of a first call, which is nearly all compilation."""
+    start, targets = np.random.default_rng(0).standard_normal((2, leaves, 8, 3))
+
+    def loss(points: list[Any]) -> Any:
+        return sum(((x - y) ** 2).sum() for x, y in zip(points, targets, strict=True))
+
+    with mock.patch.object(xla, "_FEW_SLICES", 0 if with_branch else leaves):
+        jax.clear_caches()
+        before = time.perf_counter()
+        jax.block_until_ready(stiefax.minimize(loss, list(start)))
+        return time.perf_counter() - before
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = report.parser(__doc__)
     parser.add_argument("--case", type=cases.checked, default="100*1024x32")
@@ -47,7 +65,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     case, seconds = ("2*8x2", 0.01) if arguments.quick else (arguments.case, 1.0)
     rows = [measure(case, hint, seconds) for hint in (None, *PLAIN)]
     report.print_table(list(rows[0]), (list(row.values()) for row in rows))
-    report.record(f"hints_jax_{jax.__version__}", arguments, rows)
+    results: dict[str, Any] = {"step": rows}
+    if not arguments.quick:
+        results["solver_seconds"] = {x: solver_seconds(32, x) for x in (True, False)}
+        print("The solver, with the branch and without:", results["solver_seconds"])
+    report.record(f"hints_jax_{jax.__version__}", arguments, results)
 
 
 if __name__ == "__main__":
