@@ -16,8 +16,9 @@ from stiefax._solver.model import Model
 from stiefax._solver.vectors import Vector
 
 # In exact arithmetic they end after as many products as there are unknowns. SciPy
-# allows ten times that for rounding. The cap bounds the cost of one step.
-_PRODUCTS_PER_UNKNOWN, _MOST_PRODUCTS = 10, 2000
+# allows ten times that for rounding. The cap bounds the cost of one step, and still
+# resolves condition numbers up to about 1e6 in float64.
+_PRODUCTS_PER_UNKNOWN, _MOST_PRODUCTS = 10, 10_000
 
 
 class Iterate(NamedTuple):
