@@ -11,8 +11,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
-from stiefax._base import linalg, xla
+from stiefax._base import linalg
 from stiefax._base.linalg import norm_at_any_scale
 from stiefax._base.matrix_units import Precision
 from stiefax._step.tangent import Tangent, noise_share
@@ -58,12 +59,11 @@ def prescale(
     rate = jnp.clip(rate, -largest_float, largest_float)
     may_exceed = jnp.abs(rate) * greatest > cap
     # Dividing by the cap lifts a tiny cap's step above the Gram matrix's rounding.
-    safe_rate = jnp.sign(rate) * jnp.minimum(jnp.abs(rate) / cap, 1 / least)
-    safe_rate = jax.lax.stop_gradient(jnp.where(may_exceed, safe_rate, 1))
-    chosen = xla.computed_once(jnp.where(may_exceed, safe_rate, rate))
+    target = jnp.sign(rate) * jnp.minimum(jnp.abs(rate) / cap * least, 1)
+    chosen = _ratio(may_exceed, jax.lax.stop_gradient(target), least, otherwise=rate)
     return Prescaling(
         chosen,
-        jnp.where(may_exceed, rate / safe_rate, 1),
+        _ratio(may_exceed, rate, chosen, otherwise=1),
         jnp.where(may_exceed, cap, largest_float),
         *(jnp.abs(chosen) * bound for bound in (least, greatest, normal)),
     )
@@ -76,11 +76,19 @@ def limit(prescaling: Prescaling, squared_size: Array) -> tuple[Array, Array, Ar
       The factor k from the prescaled step to the final one, the final step's size,
       and whether the cap shortened it.
     """
-    size = linalg.safe_sqrt(xla.computed_once(squared_size))
+    size = linalg.safe_sqrt(squared_size)
     # The bounds only correct rounding errors, so they stay out of the derivative.
     bounded = jnp.clip(size, prescaling.least_size, prescaling.greatest_size)
     size += jax.lax.stop_gradient(bounded - size)
     capped = prescaling.requested * size > prescaling.cap
-    allowed = jnp.where(capped, prescaling.cap, 1) / jnp.where(capped, size, 1)
-    factor = xla.computed_once(jnp.where(capped, allowed, prescaling.requested))
+    factor = _ratio(capped, prescaling.cap, size, otherwise=prescaling.requested)
     return factor, factor * size, capped
+
+
+def _ratio(chosen: Array, top: Array, bottom: Array, otherwise: ArrayLike) -> Array:
+    """top/bottom where chosen. Dividing last keeps NaN out of the derivative.
+
+    It also saves time: XLA computes a quotient once, but repeats a choice for every
+    entry of the matrix that it scales.
+    """
+    return jnp.where(chosen, top, otherwise) / jnp.where(chosen, bottom, 1)
