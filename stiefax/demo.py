@@ -13,6 +13,7 @@ from flax.training.train_state import TrainState
 from jax import Array
 
 import stiefax
+from stiefax._base.trees import PyTree
 
 __all__ = ["main"]
 
@@ -37,7 +38,7 @@ class _Network(nn.Module):
 
 @jax.jit
 def _train_step(state: TrainState, images: Array, labels: Array) -> TrainState:
-    def loss(params: Any) -> Array:
+    def loss(params: PyTree) -> Array:
         logits = state.apply_fn({"params": params}, images)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 

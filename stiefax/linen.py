@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from stiefax import experts, initializers
 from stiefax._base import linalg
+from stiefax._base.trees import PyTree
 from stiefax._layers import orthogonal, unitary
 
 __all__ = ["OrthogonalConv", "OrthogonalDense", "OrthogonalExperts", "UnitaryCell"]
@@ -49,7 +50,7 @@ def _create_params(
 
 
 def _exported(
-    layer: Any, kind: Any, kernel: Array, params: Mapping[str, Any], **options: Any
+    layer: Any, kind: Any, kernel: Array, params: Mapping[str, Array], **options: Any
 ) -> tuple[Any, dict[str, Array]]:
     shared = {name: getattr(layer, name) for name in ("use_bias", "dtype", "precision")}
     bias = {"bias": params["bias"]} if layer.use_bias else {}
@@ -92,7 +93,7 @@ class OrthogonalDense(nn.Module):
         return orthogonal.dense(self, _create_params(self, shapes), inputs)
 
     @nn.nowrap
-    def export(self, params: Mapping[str, Any]) -> tuple[nn.Dense, dict[str, Array]]:
+    def export(self, params: Mapping[str, Array]) -> tuple[nn.Dense, dict[str, Array]]:
         """A plain `Dense` and its parameters, from this layer's own parameters."""
         params = nn.unbox(params)
         return _exported(
@@ -153,7 +154,7 @@ class OrthogonalConv(nn.Module):
         return options.apply(self, _create_params(self, shapes, options), inputs)
 
     @nn.nowrap
-    def export(self, params: Mapping[str, Any]) -> tuple[nn.Conv, dict[str, Array]]:
+    def export(self, params: Mapping[str, Array]) -> tuple[nn.Conv, dict[str, Array]]:
         """A plain `Conv` and its parameters, from this layer's own parameters."""
         options, params = orthogonal.Convolution.of(self), nn.unbox(params)
         kernel = options.kernel(params)
@@ -190,13 +191,13 @@ class OrthogonalExperts(nn.Module):
     num_tasks: int
     orthogonalization: experts.Orthogonalization = "gram_schmidt"
 
-    def __call__(self, inputs: Any, task: ArrayLike, **kwargs: Any) -> Array:
+    def __call__(self, inputs: PyTree, task: ArrayLike, **kwargs: Any) -> Array:
         """The mixed features `(..., d)`. Keyword arguments go to the experts."""
         return self.outputs(inputs, task, **kwargs).mixed
 
     @nn.compact
     def outputs(
-        self, inputs: Any, task: ArrayLike, **kwargs: Any
+        self, inputs: PyTree, task: ArrayLike, **kwargs: Any
     ) -> experts.ExpertOutputs:
         """The mixed features, with the raw and the orthogonalised outputs."""
         task_weights = self.param(

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from stiefax import experts, initializers
 from stiefax._base import linalg
+from stiefax._base.trees import PyTree
 from stiefax._layers import orthogonal, unitary
 
 __all__ = ["OrthogonalConv", "OrthogonalDense", "OrthogonalExperts", "UnitaryCell"]
@@ -218,12 +219,12 @@ class OrthogonalExperts(nnx.Module):
         self.expert = create_all(rngs.split(num_experts))
         self.orthogonalization = orthogonalization
 
-    def __call__(self, inputs: Any, task: ArrayLike, **kwargs: Any) -> Array:
+    def __call__(self, inputs: PyTree, task: ArrayLike, **kwargs: Any) -> Array:
         """The mixed features `(..., d)`. Keyword arguments go to the experts."""
         return self.outputs(inputs, task, **kwargs).mixed
 
     def outputs(
-        self, inputs: Any, task: ArrayLike, **kwargs: Any
+        self, inputs: PyTree, task: ArrayLike, **kwargs: Any
     ) -> experts.ExpertOutputs:
         """The mixed features, with the raw and the orthogonalised outputs."""
         run_all = nnx.vmap(

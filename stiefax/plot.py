@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from stiefax._base import checks, trees
+from stiefax._base.trees import PyTree
 from stiefax._leaves import layouts
 from stiefax._leaves.layouts import LayoutLike
 from stiefax._optim.diagnostics import StepInfo
@@ -119,7 +120,7 @@ def singular_values(
 
 
 def error(
-    history: Any, *, steps: Sequence[int] | None = None, ax: Axes | None = None
+    history: PyTree, *, steps: Sequence[int] | None = None, ax: Axes | None = None
 ) -> Axes:
     """The orthogonality error ‖XᴴX − I‖_F over training, on a logarithmic axis.
 
@@ -141,7 +142,7 @@ def error(
 
 
 def step_size(
-    history: Any, *, steps: Sequence[int] | None = None, ax: Axes | None = None
+    history: PyTree, *, steps: Sequence[int] | None = None, ax: Axes | None = None
 ) -> Axes:
     """Each leaf's longest step over training. A line flat at `max_step` is capped.
 
@@ -218,7 +219,7 @@ def _matrices(leaf: Any, layout: LayoutLike) -> np.ndarray:
     return values.transpose(resolved.order).reshape(-1, *resolved.matrix_shape[-2:])
 
 
-def _series(history: Any, field: str) -> dict[str, np.ndarray]:
+def _series(history: PyTree, field: str) -> dict[str, np.ndarray]:
     """For each name, one number for each moment."""
     first = history[0] if isinstance(history, Sequence) and history else None
     if isinstance(first, Mapping | StepInfo):
@@ -239,7 +240,11 @@ def _series(history: Any, field: str) -> dict[str, np.ndarray]:
 
 
 def _over_training(
-    history: Any, field: str, label: str, steps: Sequence[int] | None, ax: Axes | None
+    history: PyTree,
+    field: str,
+    label: str,
+    steps: Sequence[int] | None,
+    ax: Axes | None,
 ) -> Axes:
     series = _series(history, field)
     for name, values in series.items():

@@ -121,7 +121,7 @@ def _optimizer(
         return fields.initial(_ROLES, params)
 
     def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
+        updates: PyTree, state: optax.OptState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, _ReferenceState]:
         points, gradients = leafwise.points_and_gradients(params, updates)
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate

@@ -9,21 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 
-def choice(name: str, value: Any, *choices: Any) -> None:
+def choice(name: str, value: object, *choices: object) -> None:
     if not isinstance(value, str | bool | np.bool_) or value not in choices:
         listed = " or ".join(map(repr, choices))
         raise ValueError(f"{name}={value!r} is not an option. Use {listed}.")
 
 
-def precision(value: Any) -> None:
+def precision(value: object) -> None:
     choice("precision", value, "highest", "mixed")
 
 
-def metric(value: Any) -> None:
+def metric(value: object) -> None:
     choice("metric", value, "euclidean", "canonical")
 
 
-def number(name: str, value: Any, holds: Callable[[Any], bool], rule: str) -> None:
+def number(name: str, value: object, holds: Callable[[Any], bool], rule: str) -> None:
     """Checks a Python number. An array scalar may be a tracer, so it is not read."""
     if isinstance(value, jax.Array | np.ndarray) and value.ndim == 0:
         return
@@ -35,26 +35,26 @@ def number(name: str, value: Any, holds: Callable[[Any], bool], rule: str) -> No
         raise ValueError(f"{name}={value!r} is not allowed. Give {rule}.")
 
 
-def decay(name: str, value: Any) -> None:
+def decay(name: str, value: object) -> None:
     number(
         name, value, lambda decay: 0 <= decay < 1, "a number from 0 up to, but not, 1"
     )
 
 
-def learning_rate(value: Any) -> None:
+def learning_rate(value: object) -> None:
     if not callable(value):
         rule = "a finite number of at least 0, or a schedule"
         number("learning_rate", value, lambda rate: 0 <= rate < np.inf, rule)
 
 
-def iterations(value: Any, name: str = "iterations") -> None:
-    def is_count(count: Any) -> bool:
+def iterations(value: object, name: str = "iterations") -> None:
+    def is_count(count: object) -> bool:
         return isinstance(count, numbers.Integral) and int(count) >= 0
 
     number(name, value, is_count, "a whole number of at least 0")
 
 
-def count(name: str, value: Any) -> None:
+def count(name: str, value: object) -> None:
     """Checks a number that sets an array's shape, and so cannot be traced."""
     if (
         not isinstance(value, numbers.Integral)
@@ -78,13 +78,13 @@ def scale(value: Any) -> None:
         )
 
 
-def momentum(name: str, value: Any, nesterov: Any) -> None:
+def momentum(name: str, value: object, nesterov: object) -> None:
     decay(name, value)
     choice("nesterov", nesterov, False, True)
 
 
-def muon(decay: Any, nesterov: Any, steps: Any, eps: Any) -> None:
-    def is_positive_count(count: Any) -> bool:
+def muon(decay: object, nesterov: object, steps: object, eps: object) -> None:
+    def is_positive_count(count: object) -> bool:
         return isinstance(count, numbers.Integral) and int(count) >= 1
 
     momentum("momentum", decay, nesterov)
@@ -92,7 +92,7 @@ def muon(decay: Any, nesterov: Any, steps: Any, eps: Any) -> None:
     number("eps", eps, lambda eps: eps >= 0, "a number of at least 0")
 
 
-def adam(b1: Any, b2: Any, eps: Any) -> None:
+def adam(b1: object, b2: object, eps: object) -> None:
     decay("b1", b1)
     decay("b2", b2)
     number("eps", eps, lambda eps: eps >= 0, "a number of at least 0")
@@ -135,7 +135,7 @@ def retraction(kind: str, max_step: Any, count: Any, method: Any) -> None:
         )
 
 
-def transformation(name: str, value: Any) -> None:
+def transformation(name: str, value: object) -> None:
     if not all(callable(getattr(value, part, None)) for part in ("init", "update")):
         raise ValueError(
             f"{name} must be an Optax transformation, but is {value!r}. Pass one such "
@@ -143,7 +143,7 @@ def transformation(name: str, value: Any) -> None:
         )
 
 
-def lbfgs(memory_size: Any, preconditioner: Any) -> None:
+def lbfgs(memory_size: object, preconditioner: object) -> None:
     count("memory_size", memory_size)
     if preconditioner is not None and not callable(preconditioner):
         raise ValueError(
@@ -153,7 +153,7 @@ def lbfgs(memory_size: Any, preconditioner: Any) -> None:
 
 
 def solve(
-    args: Any, has_aux: Any, tolerance: Any, max_steps: Any, history: Any
+    args: object, has_aux: object, tolerance: object, max_steps: object, history: Any
 ) -> None:
     if not isinstance(args, tuple | list):
         raise ValueError(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 
 from stiefax._base import linalg, trees
 
@@ -45,7 +46,7 @@ def dense_size(path: str, leaf: Any) -> None:
         )
 
 
-def solver_leaf(path: str, leaf: Any) -> None:
+def solver_leaf(path: str, leaf: Array) -> None:
     dtype = leaf.dtype
     if dtype.itemsize < 4:
         raise ValueError(
@@ -55,7 +56,7 @@ def solver_leaf(path: str, leaf: Any) -> None:
         )
 
 
-def solver_start(path: str, leaf: Any) -> None:
+def solver_start(path: str, leaf: Array) -> None:
     if type(leaf) is int or jnp.issubdtype(getattr(leaf, "dtype", bool), jnp.integer):
         raise ValueError(
             f"{trees.describe(path, leaf)} and holds "
@@ -112,7 +113,9 @@ def params_given(params: optax.Params | None) -> None:
         )
 
 
-def gradients_match(gradients: Mapping[str, Any], points: Mapping[str, Any]) -> None:
+def gradients_match(
+    gradients: Mapping[str, Array], points: Mapping[str, Array]
+) -> None:
     for path in sorted(gradients.keys() | points.keys()):
         gradient, point = gradients.get(path), points.get(path)
         leaf = trees.describe(path, gradient if point is None else point)
@@ -131,7 +134,7 @@ def gradients_match(gradients: Mapping[str, Any], points: Mapping[str, Any]) -> 
         )
 
 
-def has_values(path: str, leaf: Any) -> None:
+def has_values(path: str, leaf: Array) -> None:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         raise ValueError(
             f"{trees.describe(path, leaf)}, but no values. Pass real arrays, or make "
@@ -155,7 +158,7 @@ def state_matches(old: Mapping[str, str], new: Mapping[str, str], absent: str) -
         )
 
 
-def state_type(state: Any, expected: type) -> None:
+def state_type(state: optax.OptState, expected: type) -> None:
     if not isinstance(state, expected):
         raise ValueError(
             f"The optimiser state holds a {type(state).__name__} where this "
@@ -164,7 +167,7 @@ def state_type(state: Any, expected: type) -> None:
         )
 
 
-def chain_entries(state: Any, count: int) -> Any:
+def chain_entries(state: optax.OptState, count: int) -> Any:
     if len(state) != count:
         raise ValueError(
             f"The optimiser state has {len(state)} entries, but this optimiser's has "
@@ -173,7 +176,7 @@ def chain_entries(state: Any, count: int) -> Any:
     return state
 
 
-def copies_match(copies: Mapping[str, Any], points: Mapping[str, Any]) -> None:
+def copies_match(copies: Mapping[str, Array], points: Mapping[str, Array]) -> None:
     for path, point in points.items():
         if linalg.is_half(point.dtype) and path not in copies:
             raise ValueError(

@@ -17,7 +17,7 @@ PyTree = Any
 UNLIKE_PARAMS = 0
 
 
-def _is_box(node: Any) -> bool:
+def _is_box(node: object) -> bool:
     if isinstance(node, dict | list | tuple | jax.Array):
         return False
     children, _ = jax.tree.flatten_with_path(node, lambda child: child is not node)
@@ -26,7 +26,7 @@ def _is_box(node: Any) -> bool:
     return jax.tree_util.all_leaves([children[0][1]])
 
 
-def _unboxed(node: Any) -> Any:
+def _unboxed(node: object) -> Any:
     return jax.tree.leaves(node)[0] if _is_box(node) else node
 
 
@@ -34,12 +34,12 @@ def joined(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def is_placeholder(node: Any) -> bool:
+def is_placeholder(node: object) -> bool:
     """Whether a node stands where a filter or a mask removed a leaf."""
     return node is None or isinstance(node, optax.MaskedNode)
 
 
-def is_childless(node: Any) -> bool:
+def is_childless(node: object) -> bool:
     """Whether a node is a leaf, a placeholder or an empty container."""
     return jax.tree_util.treedef_is_leaf(jax.tree.structure(node))
 
@@ -89,7 +89,7 @@ def rebuild(like: PyTree, values: Mapping[str, Any], *, missing: Any = None) -> 
     keeps it.
     """
 
-    def replace(path: jax.tree_util.KeyPath, node: Any) -> Any:
+    def replace(path: jax.tree_util.KeyPath, node: object) -> Any:
         key = joined(path)
         if key not in values:
             return missing
@@ -105,7 +105,7 @@ def unbox(tree: PyTree) -> PyTree:
     return jax.tree.map(_unboxed, tree, is_leaf=_is_box)
 
 
-def _shape(leaf: Any) -> tuple[int, ...] | None:
+def _shape(leaf: object) -> tuple[int, ...] | None:
     return getattr(leaf, "shape", None)
 
 

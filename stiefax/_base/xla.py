@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from stiefax._base.trees import PyTree
+
 Product = Callable[[Array, Array], Array]
 
 # A batch of fewer tiny matrices takes microseconds whichever way it is multiplied.
@@ -34,7 +36,7 @@ def on_cpu(
     faster: Callable[..., Any],
     plain: Callable[..., Any],
     *arrays: Any,
-) -> Any:
+) -> PyTree:
     """`plain(*arrays)`, or `faster` if it is worthwhile and is lowered for a CPU."""
     if not worthwhile:
         return plain(*arrays)
@@ -93,18 +95,24 @@ def runtime_index(index: int) -> Array:
     return jax.lax.optimization_barrier(np.array([index, -1], np.int32))[0]
 
 
-def in_any_order(earlier: Any, function: Callable[[Any], Any], arguments: Any) -> Any:
+def in_any_order(
+    earlier: PyTree, function: Callable[[PyTree], PyTree], arguments: PyTree
+) -> PyTree:
     """Like the next two functions, but sets no order."""
     return earlier, function(arguments)
 
 
-def after_barrier(earlier: Any, function: Callable[[Any], Any], arguments: Any) -> Any:
+def after_barrier(
+    earlier: PyTree, function: Callable[[PyTree], PyTree], arguments: PyTree
+) -> PyTree:
     """Returns `earlier` and `function(arguments)`, in that order on an accelerator."""
     earlier, arguments = jax.lax.optimization_barrier((earlier, arguments))
     return earlier, function(arguments)
 
 
-def after_branch(earlier: Any, function: Callable[[Any], Any], arguments: Any) -> Any:
+def after_branch(
+    earlier: PyTree, function: Callable[[PyTree], PyTree], arguments: PyTree
+) -> PyTree:
     """Returns `earlier` and `function(arguments)`, in that order on a CPU.
 
     The CPU's scheduler ignores barriers. So the function runs in a branch that is
@@ -112,7 +120,7 @@ def after_branch(earlier: Any, function: Callable[[Any], Any], arguments: Any) -
     """
     types = jax.eval_shape(function, arguments)
 
-    def never_taken(_: Any) -> Any:
+    def never_taken(_: object) -> PyTree:
         return jax.tree.map(jnp.zeros_like, types)
 
     always = jax.lax.optimization_barrier(np.True_)
@@ -130,7 +138,7 @@ def unstack(stack: Array, axis: int) -> tuple[Array, ...]:
     """
     plain = functools.partial(jnp.unstack, axis=axis)
 
-    def in_branch(stack: Array) -> Any:
+    def in_branch(stack: Array) -> PyTree:
         return after_branch(None, plain, stack)[1]
 
     return on_cpu(stack.shape[axis] > _FEW_SLICES, in_branch, plain, stack)

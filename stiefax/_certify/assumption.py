@@ -23,7 +23,7 @@ def call(function: Callable[[Array], Array], x: Array, constant: float) -> Array
 
 
 def _define(primitive: core.Primitive) -> None:
-    def first(value: Any, *_: Any, **__: Any) -> Any:
+    def first(value: Any, *_: object, **__: object) -> Any:
         return value
 
     def jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.typing import DTypeLike
 
 # The parameter that holds the body, for each primitive that only calls one. A custom
 # derivative is ignored, since it need not be the true one.
@@ -34,7 +35,7 @@ class Variable:
     """An array that depends on the input."""
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: DTypeLike
 
 
 class Operation(NamedTuple):
@@ -98,7 +99,9 @@ class Program(NamedTuple):
         return list(map(read, self.outputs))
 
 
-def trace(network: Callable[[Any], Any], shape: tuple[int, ...], dtype: Any) -> Program:
+def trace(
+    network: Callable[[Any], Any], shape: tuple[int, ...], dtype: DTypeLike
+) -> Program:
     """The program of a function of one array, without what its outputs do not need."""
     given, writer = Variable(shape, dtype), _Writer()
     # The constants are computed as a CPU would, whatever the device.
@@ -133,7 +136,7 @@ class _Writer:
 
         def read(atom: Any) -> Any:
             if isinstance(atom, core.Literal):
-                return np.asarray(atom.val, atom.aval.dtype)
+                return np.asarray(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
             return values[atom]
 
         for equation in jaxpr.eqns:
@@ -209,7 +212,7 @@ def _dtype(operand: Any) -> Any:
     )
 
 
-def _widened(dtype: Any) -> Any:
+def _widened(dtype: DTypeLike) -> Any:
     if jnp.issubdtype(dtype, jnp.complexfloating):
         return np.dtype(np.complex128)
     return np.dtype(np.float64) if jnp.issubdtype(dtype, jnp.floating) else dtype

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.special
+from jax.typing import ArrayLike
 
 # The cells grow by 2% from 1e-5 to 1e3, which overestimates a smooth slope by about as
 # much. From there they double, up to the largest float32.
@@ -26,7 +27,7 @@ class Enclosure(NamedTuple):
     slope: Interval
 
 
-def _hull(*numbers: Any) -> Interval:
+def _hull(*numbers: ArrayLike) -> Interval:
     stacked = np.stack(np.broadcast_arrays(*numbers))
     return np.stack([stacked.min(0), stacked.max(0)])
 

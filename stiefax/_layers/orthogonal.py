@@ -103,7 +103,7 @@ class Convolution(NamedTuple):
 
         return init  # type: ignore[return-value]
 
-    def kernel(self, params: Mapping[str, Any]) -> Array:
+    def kernel(self, params: Mapping[str, Array]) -> Array:
         """The plain kernel `(*kernel_size, inputs, features)`, in at least float32."""
         matrices = {
             name: linalg.widen(params[name]) for name in params if name != "bias"
@@ -137,7 +137,7 @@ class Convolution(NamedTuple):
             kernel = rows.reshape(*kernel.shape[:-1], -1)
         return kernel.mT
 
-    def apply(self, layer: Any, params: Mapping[str, Any], inputs: Array) -> Array:
+    def apply(self, layer: Any, params: Mapping[str, Array], inputs: Array) -> Array:
         """What Flax's `Conv` computes with the plain kernel."""
         rank, is_circular = len(self.strides), self.padding == "CIRCULAR"
         if not isinstance(size := layer.kernel_size, Sequence) and inputs.ndim != 4:
@@ -176,7 +176,7 @@ class Convolution(NamedTuple):
         return _add_bias(layer, params, outputs)
 
 
-def dense(layer: Any, params: Mapping[str, Any], inputs: Array) -> Array:
+def dense(layer: Any, params: Mapping[str, Array], inputs: Array) -> Array:
     inputs, matrix = _promoted(layer, inputs, linalg.widen(params[MATRIX]))
     return _add_bias(
         layer, params, jnp.matmul(inputs, matrix, precision=layer.precision)
@@ -247,7 +247,7 @@ def _promoted(layer: Any, inputs: Array, kernel: Array) -> tuple[Array, Array]:
     return jnp.asarray(inputs, dtype), kernel.astype(dtype)
 
 
-def _add_bias(layer: Any, params: Mapping[str, Any], outputs: Array) -> Array:
+def _add_bias(layer: Any, params: Mapping[str, Array], outputs: Array) -> Array:
     if "bias" not in params:
         return outputs
     bias = params["bias"] if layer.dtype is None else params["bias"].astype(layer.dtype)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import optax
+from jax import Array
 
 from stiefax._base import leaf_checks, linalg, trees
 from stiefax._base.trees import PyTree
@@ -22,7 +23,7 @@ def initial(roles: State, params: PyTree) -> State:
     """The state before the first update."""
     points = leafwise.matrices(params)
 
-    def for_leaf(role: Role, point: Any) -> Any:
+    def for_leaf(role: Role, point: Array) -> Any:
         if role is Role.MATRIX:
             return jnp.zeros_like(point, linalg.working_dtype(point.dtype))
         if role is Role.COPY:

@@ -21,12 +21,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from stiefax._base import linalg, xla
+from stiefax._base.trees import PyTree
 from stiefax._leaves import meshes, owners
 
 # The arguments for one leaf, of which the first is the point.
 Arguments = tuple[Any, ...]
 # Takes the options that all leaves share, and the arguments for a leaf or a stack.
-Function = Callable[[Any, Arguments], Any]
+Function = Callable[[PyTree, Arguments], PyTree]
 
 # A stack needs up to seven times its size as scratch. Chunks of a quarter of the tree
 # keep that under two trees, and each further chunk would add three loops.
@@ -39,8 +40,8 @@ _MOST_CPU_CHUNK_BYTES = 2**22
 
 
 def map_leaves(
-    function: Function, shared: Any, arguments: Mapping[str, Arguments]
-) -> dict[str, Any]:
+    function: Function, shared: PyTree, arguments: Mapping[str, Arguments]
+) -> dict[str, PyTree]:
     """`function(shared, arrays)` for each path, sharded as the first of its arrays."""
     groups = collections.defaultdict(list)
     for path, arrays in arguments.items():
@@ -54,10 +55,10 @@ def map_leaves(
     is_large = tree_bytes > chunk_bytes and len(paths) > 1
 
     def in_chunks(
-        most_bytes: int, run_after: Any, grouped: list[list[Arguments]], shared: Any
-    ) -> list[Any]:
-        finished: list[Any] = []
-        previous: list[Any] = []
+        most_bytes: int, run_after: Any, grouped: list[list[Arguments]], shared: PyTree
+    ) -> list[PyTree]:
+        finished: list[PyTree] = []
+        previous: list[PyTree] = []
         for group, owned in zip(grouped, use_owners, strict=True):
             run_chunk = functools.partial(_run_chunk, function, owned, shared)
             for chunk in _chunks(group, most_bytes, owned):
@@ -66,7 +67,7 @@ def map_leaves(
                 previous = _unstack(stacked, chunk, owned)
         return finished + previous
 
-    def run(grouped: list[list[Arguments]], shared: Any) -> list[Any]:
+    def run(grouped: list[list[Arguments]], shared: PyTree) -> list[PyTree]:
         order = xla.after_barrier if is_large else xla.in_any_order
         cpu_bytes = min(chunk_bytes, _MOST_CPU_CHUNK_BYTES)
         return xla.on_cpu(
@@ -77,7 +78,7 @@ def map_leaves(
             shared,
         )
 
-    def specs_of(results: list[Any]) -> list[Any]:
+    def specs_of(results: list[PyTree]) -> list[PyTree]:
         pairs = zip(paths, results, strict=True)
         return [meshes.specs_like(arguments[path][0], each) for path, each in pairs]
 
@@ -118,8 +119,8 @@ def _is_stacked(chunk: list[Arguments], owned: bool) -> bool:
 # Under `jit`, chunks of one shape are traced once.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run_chunk(
-    function: Function, owned: bool, shared: Any, chunk: list[Arguments]
-) -> Any:
+    function: Function, owned: bool, shared: PyTree, chunk: list[Arguments]
+) -> PyTree:
     if not _is_stacked(chunk, owned):
         return function(shared, *chunk)
     stacked = jax.tree.map(lambda *each: jnp.stack(each), *chunk)
@@ -127,7 +128,7 @@ def _run_chunk(
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _unstack(stacked: Any, chunk: list[Arguments], owned: bool) -> list[Any]:
+def _unstack(stacked: PyTree, chunk: list[Arguments], owned: bool) -> list[PyTree]:
     if not _is_stacked(chunk, owned):
         return [stacked]
     return [
@@ -137,7 +138,7 @@ def _unstack(stacked: Any, chunk: list[Arguments], owned: bool) -> list[Any]:
 
 
 @jax.jit
-def _take(stacked: Any, index: Array, point: Array) -> Any:
+def _take(stacked: PyTree, index: Array, point: Array) -> PyTree:
     def take(array: Array) -> Array:
         taken = jax.lax.dynamic_index_in_dim(
             array, index, keepdims=False, allow_negative_indices=False

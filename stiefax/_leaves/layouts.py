@@ -185,7 +185,7 @@ def _to_leaf(matrices: Array, layout: ResolvedLayout, spec: meshes.Spec) -> Arra
     )
 
 
-def is_layout(value: Any) -> bool:
+def is_layout(value: object) -> bool:
     return isinstance(value, bool | Layout) or (
         isinstance(value, str) and value in MATRIX_NAMES + VECTOR_NAMES
     )
@@ -203,7 +203,7 @@ def names_by_signature(leaf: Any) -> dict[str, str]:
     }
 
 
-def require_layout(value: Any) -> None:
+def require_layout(value: object) -> None:
     """For a function of one leaf, where `False` means nothing."""
     if value is False or not is_layout(value):
         raise ValueError(f"layout={value!r} is not a layout. Use {CHOICES}.")

@@ -51,11 +51,11 @@ def as_updates(values: Leaves, gradients: PyTree, params: PyTree) -> PyTree:
 def map_matrices(
     function: Callable[..., Any],
     points: Leaves,
-    *others: Mapping[str, Any],
-    takes: Any = Role.MATRIX,
-    gives: Any = Role.MATRIX,
+    *others: Mapping[str, PyTree],
+    takes: PyTree = Role.MATRIX,
+    gives: PyTree = Role.MATRIX,
     **options: Any,
-) -> dict[str, Any]:
+) -> dict[str, PyTree]:
     """`function(point, *others, **options)` for each path.
 
     The function sees a wide leaf, and the arrays shaped like it, as their transposes.
@@ -73,10 +73,10 @@ def map_matrices(
     traced = [value if _is_traced(value) else None for value in flat]
     static = tuple(None if _is_traced(value) else value for value in flat)
 
-    by_place = collections.defaultdict[Any, dict[str, Any]](dict)
+    by_place = collections.defaultdict[Any, dict[str, PyTree]](dict)
     for path, point in points.items():
         by_place[meshes.place(point)][path] = point, *(other[path] for other in others)
-    results: dict[str, Any] = {}
+    results: dict[str, PyTree] = {}
     for arguments in by_place.values():
         results |= _map_matrices(
             function, takes, gives, structure, static, traced, arguments
@@ -84,7 +84,7 @@ def map_matrices(
     return {path: results[path] for path in points}
 
 
-def _is_traced(value: Any) -> bool:
+def _is_traced(value: object) -> bool:
     return isinstance(value, float | np.floating | np.ndarray | jax.Array)
 
 
@@ -93,14 +93,14 @@ def _is_traced(value: Any) -> bool:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _map_matrices(
     function: Callable[..., Any],
-    takes: Any,
-    gives: Any,
+    takes: PyTree,
+    gives: PyTree,
     structure: Any,
     static: tuple[Any, ...],
-    traced: list[Any],
+    traced: list[PyTree],
     arguments: dict[str, tuple[Any, ...]],
-) -> dict[str, Any]:
-    def on_tall_matrices(traced: list[Any], arrays: tuple[Any, ...]) -> Any:
+) -> dict[str, PyTree]:
+    def on_tall_matrices(traced: list[PyTree], arrays: tuple[Any, ...]) -> PyTree:
         point, others = arrays[0], arrays[1:]
         is_wide = point.shape[-2] < point.shape[-1]
 
@@ -119,14 +119,16 @@ def _map_matrices(
     return grouping.map_leaves(on_tall_matrices, traced, arguments)
 
 
-def _map_leaf_shaped(function: Callable[[Array], Array], roles: Any, tree: Any) -> Any:
-    def apply(role: Role, subtree: Any) -> Any:
+def _map_leaf_shaped(
+    function: Callable[[Array], Array], roles: PyTree, tree: PyTree
+) -> PyTree:
+    def apply(role: Role, subtree: Any) -> PyTree:
         return jax.tree.map(function, subtree) if role.is_shaped_like_leaf else subtree
 
     return jax.tree.map(apply, roles, tree)
 
 
-def unzip(results: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
+def unzip(results: Mapping[str, PyTree], count: int) -> list[dict[str, PyTree]]:
     """Turns a tuple for each path into `count` mappings from the paths."""
     return [
         {path: row[index] for path, row in results.items()} for index in range(count)

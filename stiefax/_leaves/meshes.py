@@ -12,11 +12,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from stiefax._base import trees
+from stiefax._base.trees import PyTree
 
 Spec = tuple[Any, ...]
 
 
-def explicit_spec(array: Any) -> Spec | None:
+def explicit_spec(array: Array) -> Spec | None:
     """The mesh axes of each array axis, or `None` without an explicit mesh."""
     sharding = jax.typeof(array).sharding
     return _padded(sharding.spec, array.ndim) if sharding.mesh.explicit_axes else None
@@ -26,7 +27,7 @@ def _padded(spec: PartitionSpec, rank: int) -> Spec:
     return tuple(spec) + (None,) * (rank - len(spec))
 
 
-def place(array: Any) -> Hashable:
+def place(array: Array) -> Hashable:
     """Equal for arrays that one compiled program can process together."""
     if isinstance(array, jax.core.Tracer | np.ndarray):
         return jax.typeof(array).sharding.mesh, varying_axes(array)
@@ -34,8 +35,8 @@ def place(array: Any) -> Hashable:
 
 
 def with_auto_axes(
-    function: Callable[..., Any], specs_of: Callable[[Any], Any], *arguments: Any
-) -> Any:
+    function: Callable[..., Any], specs_of: Callable[[PyTree], PyTree], *arguments: Any
+) -> PyTree:
     """Calls `function`, leaving the collectives on an explicit mesh to the compiler.
 
     Explicit axes refuse to contract or merge a sharded axis. `specs_of` turns the
@@ -47,7 +48,7 @@ def with_auto_axes(
         return function(*arguments)
     mesh = jax.typeof(first).sharding.mesh
 
-    def automatic(specs: Any) -> Callable[..., Any]:
+    def automatic(specs: PyTree) -> Callable[..., Any]:
         shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
         axes = mesh.explicit_axes
         return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)
@@ -57,13 +58,13 @@ def with_auto_axes(
         return automatic(specs_of(shapes))(*arguments)
 
 
-def specs_like(array: Array, results: Any) -> Any:
+def specs_like(array: Array, results: PyTree) -> PyTree:
     """Specs that shard each result as the array's leading axes are."""
     spec = explicit_spec(array) or ()
     return jax.tree.map(lambda result: PartitionSpec(*spec[: result.ndim]), results)
 
 
-def typed_like(value: Array, like: Any) -> Array:
+def typed_like(value: Array, like: Array) -> Array:
     """Gives a value the sharding that `like` has on an explicit mesh."""
     spec, own = explicit_spec(like), explicit_spec(value)
     return value if spec is None or own in (None, spec) else _reshard(value, spec)
@@ -74,7 +75,7 @@ def _reshard(value: Array, spec: Spec) -> Array:
     return with_auto_axes(lambda value: value, lambda _: PartitionSpec(*spec), value)
 
 
-def zeros_per_matrix(matrices: Any, dtype: DTypeLike) -> Array:
+def zeros_per_matrix(matrices: Array, dtype: DTypeLike) -> Array:
     """One zero for each matrix, sharded as the batch axes are."""
     traced = isinstance(matrices, jax.core.Tracer)
     sharding = getattr(jax.typeof(matrices) if traced else matrices, "sharding", None)
@@ -90,11 +91,11 @@ def zeros_per_matrix(matrices: Any, dtype: DTypeLike) -> Array:
     return jnp.zeros(batch, dtype)
 
 
-def varying_axes(array: Any) -> frozenset[str]:
+def varying_axes(array: Array) -> frozenset[str]:
     return jax.typeof(array).manual_axis_type.varying
 
 
-def require_whole_matrices(path: str, matrices: Any, per_matrix: Any = None) -> None:
+def require_whole_matrices(path: str, matrices: Array, per_matrix: Any = None) -> None:
     """Refuses a leaf that `shard_map` may have cut within its matrices.
 
     A shard does not say along which axis it was cut. But state with one number for each
@@ -119,7 +120,7 @@ def merge(entries: Iterable[Any]) -> tuple[str, ...] | None:
     return tuple(jax.tree.leaves(list(entries))) or None
 
 
-def placed_like(value: Array, like: Any) -> Array:
+def placed_like(value: Array, like: Array) -> Array:
     """Puts a value on the mesh as `like` is, where that can be read."""
     if isinstance(value, jax.core.Tracer):
         return value

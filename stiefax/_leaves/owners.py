@@ -7,7 +7,6 @@ device steps the matrices that it now owns, and a second all-to-all goes back.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import chex
 import jax
@@ -16,6 +15,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from stiefax._base import xla
+from stiefax._base.trees import PyTree
 from stiefax._leaves import meshes
 
 # An owner needs scratch for about seven matrices. Without owners, each device gathers
@@ -51,7 +51,9 @@ def chunk_length(point: Array, wanted: int) -> int:
     return multiple * max(wanted // multiple, 1)
 
 
-def run(function: Callable[[Any, Any], Any], shared: Any, stacked: Any) -> Any:
+def run(
+    function: Callable[[PyTree, PyTree], PyTree], shared: PyTree, stacked: PyTree
+) -> PyTree:
     """`function(shared, stacked)`, with the matrices dealt out among the devices."""
     point = stacked[0]
     mesh, axes = jax.typeof(point).sharding.mesh, xla.sharding_axes(point)

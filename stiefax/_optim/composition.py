@@ -4,8 +4,6 @@ An Optax transformation is a pair of closures, so its state is all that can be r
 it. A chain's state is a plain tuple, with one entry for each stage.
 """
 
-from typing import Any
-
 import jax
 import optax
 
@@ -43,7 +41,7 @@ def require_final_retraction(state: optax.OptState, path: str) -> None:
 
 
 def require_no_line_search(state: optax.OptState, path: str) -> None:
-    def is_search(node: Any) -> bool:
+    def is_search(node: object) -> bool:
         return isinstance(node, _LINE_SEARCHES)
 
     if any(map(is_search, jax.tree.leaves(state, is_search))):
@@ -54,11 +52,11 @@ def require_no_line_search(state: optax.OptState, path: str) -> None:
         )
 
 
-def _retracts(state: Any) -> bool:
+def _retracts(state: optax.OptState) -> bool:
     return any(optax.tree.get_all_with_path([state], kind) for kind in _RETRACTIONS)
 
 
-def _after_retraction(state: Any) -> Any:
+def _after_retraction(state: optax.OptState) -> optax.OptState:
     """The state of a stage that changes a retraction's result, if there is one."""
     if not _retracts(state) or type(state).__name__ in _RETRACTIONS:
         return None

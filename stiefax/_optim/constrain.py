@@ -68,7 +68,7 @@ def constrain(
         return ConstrainState(stiefel_state, on_rest.init(rest), selection)
 
     def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
+        updates: PyTree, state: optax.OptState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, ConstrainState]:
         leaf_checks.params_given(params)
         leaf_checks.state_type(state, ConstrainState)

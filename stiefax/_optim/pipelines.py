@@ -84,8 +84,8 @@ def on_manifold(
         return first, inner_state, last
 
     def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, Any]:
+        updates: PyTree, state: optax.OptState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, optax.OptState]:
         first, inner_state, last = leaf_checks.chain_entries(state, 3)
         leaf_checks.params_given(params)
         resolved = read(params)

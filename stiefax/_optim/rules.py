@@ -35,7 +35,7 @@ class Proposal(NamedTuple):
     """
 
     tangent: Tangent
-    state: Any
+    state: optax.OptState
     factor: ArrayLike = 1.0
     shortened: ArrayLike = False
 
@@ -44,11 +44,16 @@ class Rule(Protocol):
     """A named tuple of hyperparameters, which is called on a batch of tall matrices."""
 
     @property
-    def roles(self) -> Any:
+    def roles(self) -> optax.OptState:
         """The rule's state, with a `Role` in each field."""
 
     def __call__(
-        self, point: Array, gradient: Array, state: Any, count: Any, /
+        self,
+        point: Array,
+        gradient: Array,
+        state: optax.OptState,
+        count: Any,
+        /,
     ) -> Proposal:
         """`count` is the update's number from 1, if the state has a `STEP_COUNT`."""
 
@@ -60,10 +65,12 @@ class Projection(NamedTuple):
     precision: Precision
 
     @property
-    def roles(self) -> Any:
+    def roles(self) -> optax.OptState:
         return optax.EmptyState()
 
-    def __call__(self, point: Array, gradient: Array, state: Any, _: Any) -> Proposal:
+    def __call__(
+        self, point: Array, gradient: Array, state: optax.OptState, _: object
+    ) -> Proposal:
         return Proposal(decompose(point, gradient, self.metric, self.precision), state)
 
 
@@ -76,10 +83,12 @@ class Momentum(NamedTuple):
     metric: Metric = "euclidean"
 
     @property
-    def roles(self) -> Any:
+    def roles(self) -> optax.OptState:
         return TangentMomentumState(momentum=Role.MATRIX)
 
-    def __call__(self, point: Array, gradient: Array, state: Any, _: Any) -> Proposal:
+    def __call__(
+        self, point: Array, gradient: Array, state: optax.OptState, _: object
+    ) -> Proposal:
         # In the Euclidean metric, the projection of the sum covers the gradient too.
         if self.metric == "canonical":
             gradient = decompose(point, gradient, self.metric, self.precision).vector
@@ -103,10 +112,12 @@ class Muon(NamedTuple):
     precision: Precision
 
     @property
-    def roles(self) -> Any:
+    def roles(self) -> optax.OptState:
         return TangentMomentumState(momentum=Role.MATRIX)
 
-    def __call__(self, point: Array, gradient: Array, state: Any, _: Any) -> Proposal:
+    def __call__(
+        self, point: Array, gradient: Array, state: optax.OptState, _: object
+    ) -> Proposal:
         accumulate = Momentum(self.decay, self.nesterov, self.precision)
         momentum, state, *_ = accumulate(point, gradient, state, None)
         direction = muon.steepest(point, momentum, self.steps, self.eps, self.precision)
@@ -122,11 +133,11 @@ class Adam(NamedTuple):
     precision: Precision
 
     @property
-    def roles(self) -> Any:
+    def roles(self) -> optax.OptState:
         return ScaleByTangentAdamState(Role.STEP_COUNT, mu=Role.MATRIX, nu=Role.NUMBER)  # type: ignore[arg-type]
 
     def __call__(
-        self, point: Array, gradient: Array, state: Any, count: Array
+        self, point: Array, gradient: Array, state: optax.OptState, count: Array
     ) -> Proposal:
         mean, factor, second = self.accumulate(gradient, state.mu, state.nu, count)
         tangent = decompose(point, mean, precision=self.precision)
@@ -164,10 +175,12 @@ class GivenStep(NamedTuple):
     precision: Precision
 
     @property
-    def roles(self) -> Any:
+    def roles(self) -> optax.OptState:
         return optax.EmptyState()
 
-    def __call__(self, point: Array, step: Array, state: Any, _: Any) -> Proposal:
+    def __call__(
+        self, point: Array, step: Array, state: optax.OptState, _: object
+    ) -> Proposal:
         tangent = decompose(point, step, precision=self.precision)
         if linalg.is_square(point) or self.max_step is None:
             return Proposal(tangent, state)

@@ -1,9 +1,8 @@
 """The two passes over a tree: to a rule's directions, or on through a retraction."""
 
-from typing import Any
-
 import chex
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -23,11 +22,11 @@ _START_ROLES = Start(point=Role.MATRIX, drift=Role.NUMBER)  # type: ignore[arg-t
 def directions(
     rule: Rule,
     gradients: PyTree,
-    state: Any,
+    state: optax.OptState,
     params: PyTree,
     retraction: Retraction | None = None,
     retraction_state: CayleyRetractionState | None = None,
-) -> tuple[Leaves, Any, dict[str, Start]]:
+) -> tuple[Leaves, optax.OptState, dict[str, Start]]:
     """Applies a rule at the points on the manifold that the leaves stand for.
 
     Given a retraction and its state, those are the very points that it will step from.
@@ -58,12 +57,12 @@ def directions(
 def _direction_of_leaf(
     leaf: Array,
     gradient: Array,
-    state: Any,
+    state: optax.OptState,
     retraction_state: CayleyRetractionState,
     rule: Rule,
     count: Array | None,
     retraction: Retraction | None,
-) -> tuple[Array, Any, Start]:
+) -> tuple[Array, optax.OptState, Start]:
     if retraction is None:
         tolerance = repair.tolerance(leaf)
         start = Start(*repair.reorthonormalize(linalg.widen(leaf), tolerance))
@@ -76,13 +75,13 @@ def _direction_of_leaf(
 def updates(
     rule: Rule,
     gradients: PyTree,
-    state: Any,
+    state: optax.OptState,
     params: PyTree,
     retraction: Retraction,
     retraction_state: CayleyRetractionState,
     rate: ArrayLike = 1.0,
     starts: dict[str, Start] | None = None,
-) -> tuple[PyTree, Any, CayleyRetractionState]:
+) -> tuple[PyTree, optax.OptState, CayleyRetractionState]:
     """Applies a rule, multiplies by a signed rate and retracts, in one pass.
 
     Returns:
@@ -119,14 +118,14 @@ def updates(
 def _update_of_leaf(
     leaf: Array,
     gradient: Array,
-    state: Any,
+    state: optax.OptState,
     retraction_state: CayleyRetractionState,
     start: Start | None,
     rule: Rule,
     count: Array | None,
     retraction: Retraction,
     rate: ArrayLike,
-) -> tuple[Array, Any, CayleyRetractionState]:
+) -> tuple[Array, optax.OptState, CayleyRetractionState]:
     start = start or _start_of_leaf(leaf, retraction_state, retraction)
     proposal = _propose(rule, start.point, gradient, state, count)
     rate = linalg.real_scalar(rate, leaf) * proposal.factor
@@ -144,7 +143,11 @@ def _update_of_leaf(
 
 
 def _propose(
-    rule: Rule, point: Array, gradient: Array, state: Any, count: Array | None
+    rule: Rule,
+    point: Array,
+    gradient: Array,
+    state: optax.OptState,
+    count: Array | None,
 ) -> Proposal:
     proposal = rule(point, gradient, state, count)
     chex.assert_equal_shape([point, gradient, proposal.tangent.vector])

@@ -17,12 +17,12 @@ from stiefax._step.retraction import Retraction
 def block(rule: Rule) -> optax.GradientTransformationExtraArgs:
     """The block of a chain that turns gradients into the rule's directions."""
 
-    def init(params: PyTree) -> Any:
+    def init(params: PyTree) -> optax.OptState:
         return fields.initial(rule.roles, params)
 
     def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, Any]:
+        updates: PyTree, state: optax.OptState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, optax.OptState]:
         directions, state, _ = stages.directions(rule, updates, state, params)
         return leafwise.as_updates(directions, updates, params), state
 
@@ -42,7 +42,7 @@ def last_block(retraction: Retraction) -> optax.GradientTransformationExtraArgs:
         return fields.initial(states.RETRACTION_ROLES, params)
 
     def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
+        updates: PyTree, state: optax.OptState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, states.CayleyRetractionState]:
         empty = optax.EmptyState()
         updates, _, state = stages.updates(
@@ -76,8 +76,8 @@ def fused(
     blocks += [block(rule), scaling, last_block(retraction)]
 
     def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, Any]:
+        updates: PyTree, state: optax.OptState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, optax.OptState]:
         *empty, own, schedule, last = leaf_checks.chain_entries(state, len(blocks))
         rate, schedule = scaling.update(jnp.asarray(1.0), schedule)
         updates, own, last = stages.updates(

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from stiefax._solver import vectors
 from stiefax._solver.memory import Pairs, Stage, State
@@ -74,7 +75,7 @@ def _appended(pairs: Pairs, step: Vector, change: Vector) -> Pairs:
     )
 
 
-def _pair(pairs: Pairs, age: Any) -> tuple[Vector, Vector, Array]:
+def _pair(pairs: Pairs, age: ArrayLike) -> tuple[Vector, Vector, Array]:
     """s, y and 1/sᵀy, where the newest has the age 0. An unused pair is all zeros."""
     slot = (pairs.count - 2 - age) % len(pairs.weights_memory)
     memories = pairs.diff_params_memory, pairs.diff_updates_memory, pairs.weights_memory

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from stiefax._base.trees import PyTree
 from stiefax._solver import noise, scales, vectors
 from stiefax._solver.problem import Position, Problem, epsilon
 from stiefax._solver.vectors import Vector
@@ -34,7 +35,7 @@ def attach(problem: Problem, found: Position, converged: Array) -> tuple[Vector,
 
 
 @attach.defjvp
-def _attach_jvp(primals: Any, tangents: Any) -> Any:
+def _attach_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
     (problem, found, converged), change = primals, tangents[0]
     # Calling the function itself gives the higher derivatives.
     point, value = attach(problem, found, converged)
@@ -94,7 +95,7 @@ def _solve_hessian(
 
     # JAX transposes complex vectors without conjugating, which would break the
     # symmetry.
-    def transposed_solve(multiply: Any, right: Vector) -> Any:
+    def transposed_solve(multiply: Any, right: Vector) -> PyTree:
         conj: Any = optax.tree.conj
         return conj(solve(lambda vector: conj(multiply(conj(vector))), conj(right)))
 

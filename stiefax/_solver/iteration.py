@@ -139,7 +139,7 @@ def _lbfgs_proposal(
 def _if(wanted: Array, compute: Any, otherwise: Proposal) -> Proposal:
     """A loop of one iteration or none. Under `vmap`, a `cond` would always run it."""
 
-    def once(_: Any) -> tuple[Array, Proposal]:
+    def once(_: object) -> tuple[Array, Proposal]:
         found = jax.tree.map(
             lambda new, old: jnp.zeros_like(old) + new.astype(old.dtype),
             compute(),

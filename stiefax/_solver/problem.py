@@ -12,6 +12,7 @@ import optax
 from jax import Array
 
 from stiefax._base import leaf_checks, linalg, trees
+from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise, parts
 from stiefax._solver import tracing, vectors
 from stiefax._solver.tracing import Traced
@@ -119,14 +120,14 @@ class Problem:
             # Reverse mode also works for a loss that has only a custom VJP.
             _, pullback = jax.vjp(self.tangent_gradient, point)
 
-            def derivative(vector: Vector) -> Any:
+            def derivative(vector: Vector) -> PyTree:
                 return optax.tree.conj(*pullback(optax.tree.conj(vector)))
         else:
             gradient, sizes = self.tangent_gradient(point), self.sizes(point)
             # A step of √ε balances a forward difference's two errors.
             accuracy **= 0.5
 
-            def derivative(vector: Vector) -> Any:
+            def derivative(vector: Vector) -> PyTree:
                 length = jnp.max(vectors.leaf_norms(vector) / sizes)
                 step = accuracy / jnp.where(length == 0, 1, length)
                 nearby = self.tangent_gradient(vectors.add(point, step, vector))
@@ -182,7 +183,7 @@ def pose(
         leaf_checks.loss_value(value)
         return jnp.asarray(value, real_dtype(point)), aux
 
-    def precondition(_: Any, point: Vector, gradient: Vector) -> Vector:
+    def precondition(_: object, point: Vector, gradient: Vector) -> Vector:
         assert preconditioner is not None
         given = unknowns.to_tree(gradient, parts.GRADIENTS)
         found = preconditioner(unknowns.to_params(point), given)

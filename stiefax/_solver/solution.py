@@ -62,12 +62,12 @@ class Solution:
     evaluations: Array
     converged: Array
     status: Any = None
-    aux: Any = None
+    aux: PyTree = None
     history: History | None = None
     # What `resume` needs: a description of the unknowns, and the solver's memory.
     _memory: Any = None
 
-    def __new__(cls, *stored: Any, **_: Any) -> "Solution":
+    def __new__(cls, *stored: Any, **_: object) -> "Solution":
         """Opens stored data: version 0.1 pickled the first six fields as a tuple."""
         solution = super().__new__(cls)
         vars(solution).update(zip(_NAMES, stored, strict=False))

@@ -39,14 +39,14 @@ class Traced:
     program: _Program
     arrays: PyTree
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: PyTree) -> PyTree:
         return self.program.run(self.arrays, *arguments)
 
 
 def trace(
     function: Callable[..., Any],
     args: PyTree,
-    *examples: Any,
+    *examples: PyTree,
     differentiated: bool = False,
 ) -> Traced:
     """`function(args, *arguments)` for arguments like the examples, with `args` bound.
@@ -63,7 +63,7 @@ def trace(
         leaf if chosen else None for leaf, chosen in zip(leaves, is_data, strict=True)
     ]
 
-    def with_args(data: list[Any], *arguments: Any) -> Any:
+    def with_args(data: list[Any], *arguments: PyTree) -> PyTree:
         pairs = zip(data, leaves, strict=True)
         merged = [static if value is None else value for value, static in pairs]
         return function(jax.tree.unflatten(structure, merged), *arguments)
@@ -71,7 +71,7 @@ def trace(
     traced, shapes = jax.make_jaxpr(with_args, return_shape=True)(data, *examples)
     jaxpr, results = traced.jaxpr, jax.tree.structure(shapes)
 
-    def run(arrays: PyTree, *arguments: Any) -> Any:
+    def run(arrays: PyTree, *arguments: PyTree) -> PyTree:
         constants, data = arrays
         flat = jax.tree.leaves((data, arguments))
         return jax.tree.unflatten(results, jax.core.eval_jaxpr(jaxpr, constants, *flat))
@@ -85,17 +85,17 @@ def trace(
     return Traced(_Program(key, run), arrays)
 
 
-def has_second_derivative(objective: Traced, point: Any) -> bool:
+def has_second_derivative(objective: Traced, point: PyTree) -> bool:
     return len(_derivatives(objective, point)) == 2
 
 
-def _derivatives(objective: Traced, point: Any) -> list[Any]:
+def _derivatives(objective: Traced, point: PyTree) -> list[Any]:
     """The jaxprs of the first derivative and, if JAX can trace it, of the second."""
 
-    def first(objective: Traced, point: Any) -> Any:
+    def first(objective: Traced, point: PyTree) -> PyTree:
         return jax.grad(lambda point: objective(point)[0])(point)
 
-    def second(objective: Traced, point: Any) -> Any:
+    def second(objective: Traced, point: PyTree) -> PyTree:
         return jax.vjp(functools.partial(first, objective), point)[1](point)
 
     found = [jax.make_jaxpr(first)(objective, point)]

@@ -16,7 +16,7 @@ from stiefax._leaves.masks import Mask
 from stiefax._solver.vectors import Vector
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from stiefax._base import linalg
 
@@ -67,13 +68,13 @@ def times(factor: Any, vector: Vector) -> Vector:
     return [(each * stack).astype(stack.dtype) for each, stack in pairs]
 
 
-def divided(vector: Vector, divisor: Any) -> Vector:
+def divided(vector: Vector, divisor: ArrayLike | Vector) -> Vector:
     divisors = divisor if isinstance(divisor, list) else [divisor] * len(vector)
     pairs = zip(vector, divisors, strict=True)
     return [(stack / each).astype(stack.dtype) for stack, each in pairs]
 
 
-def add(vector: Vector, factor: Any, other: Vector) -> Vector:
+def add(vector: Vector, factor: ArrayLike | Vector, other: Vector) -> Vector:
     """vector + factor·other."""
     return jax.tree.map(jnp.add, vector, times(factor, other))
 
@@ -82,7 +83,7 @@ def where(condition: Array, yes: Vector, no: Vector) -> Vector:
     return optax.tree.where(condition, yes, no)  # type: ignore[return-value]
 
 
-def pattern(like: Vector, seed: Any) -> Vector:
+def pattern(like: Vector, seed: ArrayLike) -> Vector:
     """A fixed vector with entries of order 1, which has no structure to speak of.
 
     The entries are the cosines of quadratic phases. They serve as random ones, and

@@ -11,6 +11,7 @@ from jax import Array
 from stiefax._base import linalg
 from stiefax._base.linalg import matmul, squared_norm
 from stiefax._base.matrix_units import Precision
+from stiefax._base.trees import PyTree
 
 Carry = TypeVar("Carry")
 
@@ -51,8 +52,8 @@ def iterate(
 
 @iterate.defjvp
 def _iterate_jvp(
-    advance: Any, unfinished: Any, most: int, primals: Any, tangents: Any
-) -> Any:
+    advance: Any, unfinished: Any, most: int, primals: PyTree, tangents: PyTree
+) -> PyTree:
     """JAX cannot reverse a loop of unknown length, so derivatives run all of it."""
     whole_loop = functools.partial(jax.lax.fori_loop, 0, most, advance)
     return jax.jvp(whole_loop, primals, tangents)

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from stiefax.rotate import _config, _model
 from stiefax.rotate._checkpoint import Checkpoint, Layer
@@ -157,7 +158,7 @@ def fold_layer(
     return {name: tensors[name].astype(layer[name].dtype) for name in layer}, scales
 
 
-def _rounded(values: Array, dtype: Any) -> Array:
+def _rounded(values: Array, dtype: DTypeLike) -> Array:
     """Rounds to normal numbers of a dtype. XLA may drop a pair of casts instead."""
     limits = jnp.finfo(dtype)
     values = jnp.clip(values, float(limits.tiny), float(limits.max))

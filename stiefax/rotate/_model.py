@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
+from stiefax._base.trees import PyTree
 from stiefax.rotate import _formats
 from stiefax.rotate._checkpoint import Checkpoint, Layer
 from stiefax.rotate._config import EMBEDDING, HEAD, NORM, Geometry
@@ -17,7 +18,7 @@ from stiefax.rotate._config import EMBEDDING, HEAD, NORM, Geometry
 Projection = Callable[[str, Array], Array]
 
 
-def widened(tensors: Any) -> Any:
+def widened(tensors: PyTree) -> PyTree:
     return jax.tree.map(lambda tensor: jnp.asarray(tensor, jnp.float32), tensors)
 
 
@@ -25,7 +26,7 @@ def normalize(values: Array, epsilon: float) -> Array:
     return values * jax.lax.rsqrt(jnp.mean(values**2, -1, keepdims=True) + epsilon)
 
 
-def linear(weights: Any, name: str, inputs: Array) -> Array:
+def linear(weights: PyTree, name: str, inputs: Array) -> Array:
     """A projection with its bias, if it has one."""
     outputs = inputs @ weights[f"{name}.weight"].T
     return (
@@ -45,7 +46,11 @@ def _with_positions(heads: Array, geometry: Geometry) -> Array:
 
 
 def decoder_layer(
-    stream: Array, weights: Any, project: Projection, geometry: Geometry, window: Any
+    stream: Array,
+    weights: PyTree,
+    project: Projection,
+    geometry: Geometry,
+    window: ArrayLike,
 ) -> Array:
     """The residual stream `(tokens, width)` of one sequence, after a layer."""
     length, head_size = len(stream), 2 * len(geometry.angles)
@@ -77,7 +82,11 @@ def decoder_layer(
 
 @functools.partial(jax.jit, static_argnames="activation_bits")
 def _layer_on_all(
-    streams: Array, layer: Layer, geometry: Geometry, window: int, activation_bits: Any
+    streams: Array,
+    layer: Layer,
+    geometry: Geometry,
+    window: int,
+    activation_bits: int | None,
 ) -> Array:
     weights = widened(layer)
 

@@ -67,7 +67,7 @@ class Draft:
         self.folder = Path(self._hidden.name) / self._out.name
         return self
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._hidden.cleanup()
         if isinstance(error, OSError | safetensors.SafetensorError):
             raise SystemExit(f"Cannot write {self._out} ({error}).") from error
