@@ -37,8 +37,9 @@ def test_the_score_in_transformers_is_the_divergence_of_the_rounded_model(tmp_pa
 def test_the_memory_benchmark_counts_the_parameters_of_its_model(tmp_path, monkeypatch):
     monkeypatch.setattr(rotation_memory, "TOKENIZER", llama_oracle.write(tmp_path))
     settings = json.loads((tmp_path / "config.json").read_text())
+    settings |= {"hidden_size": 32, "intermediate_size": 64, "head_dim": 8}
     row = rotation_memory.measure(settings | {"tie_word_embeddings": True}, steps=1)
-    weights = llama_oracle.tensors(without=llama_oracle.HEAD)
-    assert row["parameters"] == sum(weight.size for weight in weights.values())
+    attention, mlp, norms = 2 * 32 * (32 + 16), 3 * 32 * 64, 2 * 32
+    assert row["parameters"] == 2 * (attention + mlp + norms) + 16 * 32 + 32
     # Importing JAX alone takes more than a tenth of a gigabyte.
     assert row["peak_gigabytes"] > 0.1

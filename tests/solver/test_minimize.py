@@ -41,6 +41,13 @@ def test_known_answers(create, dtype):
     assert max(map(oracle.error, jax.tree.leaves(selected))) <= promised_error(dtype)
 
 
+@pytest.mark.slow
+def test_the_gradient_is_polished_however_the_loss_rounds(x64):
+    loss, _, _, _ = problems.stiff_eigenvectors("float64")
+    solve = jax.jit(lambda start: stiefax.minimize(loss, start).gradient_norm)
+    assert max(map(solve, oracle.normal((60, 20, 3), "float64"))) < 1e-9
+
+
 @pytest.mark.parametrize("create", [problems.eigenvectors, problems.procrustes])
 @pytest.mark.slow(keep=1)
 def test_the_default_tolerance_suits_any_scale_and_a_solved_start(create):
