@@ -230,10 +230,12 @@ def _clamp(graph: Graph, operation: Operation, low: Any, x: Any, high: Any) -> V
 
 
 def _compare(graph: Graph, operation: Operation, left: Any, right: Any) -> Any:
+    compare, shape = slopes.COMPARISONS[operation.name], operation.results[0].shape
+    # These are JAX's tests for NaN and for infinity, which no real number is.
     if left is right:
-        # This is how JAX tests for NaN, which no real number is.
-        truth = slopes.COMPARISONS[operation.name](0, 0)
-        return np.full(operation.results[0].shape, truth)
+        return np.full(shape, compare(0, 0))
+    if isinstance(right, np.ndarray) and np.isinf(right).all():
+        return np.full(shape, compare(0, right))
     return Comparison(operation, left, right)
 
 

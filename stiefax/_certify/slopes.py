@@ -89,6 +89,7 @@ RULES: dict[str, Callable[..., Enclosure]] = {
     "max": _maximum,
     "min": lambda x, y: _negate(_maximum(_negate(x), _negate(y))),
     "abs": _smooth(np.abs, np.sign),
+    "sign": _smooth(np.sign, lambda x: np.where(x == 0, np.inf, 0)),
     "square": lambda x: _power(x, 2),
     "integer_pow": _power,
     "sqrt": _smooth(np.sqrt, lambda x: x**-0.5 / 2),
