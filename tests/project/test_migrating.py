@@ -8,9 +8,6 @@ import stiefax
 from tests import oracle
 from tests.helpers import one_step
 
-geoopt = pytest.importorskip("geoopt")
-torch = pytest.importorskip("torch")
-
 RATE = 0.003
 TWICE = optax.chain(
     stiefax.project_to_skew("canonical"), stiefax.cayley_sgd(RATE, metric="canonical")
@@ -30,6 +27,7 @@ ADAM = optax.chain(stiefax.project_to_skew(), stiefax.cayley_adam(RATE))
 )
 @pytest.mark.slow
 def test_a_recipe_takes_geoopts_step(optimizer, canonical, columns, tx, tolerance, x64):
+    geoopt, torch = map(pytest.importorskip, ["geoopt", "torch"])
     point = oracle.point((6, columns), "float64")
     gradient = oracle.normal(point.shape, "float64")
     manifold = geoopt.CanonicalStiefel() if canonical else geoopt.EuclideanStiefel()
