@@ -122,7 +122,9 @@ class Peer:
             head = self._head.weight.numpy()
         leads = np.take_along_axis(logits, examples.labels[:, None], 1) - logits
         rates = np.linalg.norm(head[:, None] - head, axis=-1)[examples.labels]
-        ratios = np.divide(leads, rates, np.full_like(leads, np.inf), where=rates > 0)
+        is_rival = np.arange(len(head)) != examples.labels[:, None]
+        ratios = np.divide(leads, rates, np.full_like(leads, np.inf), where=is_rival)
+        # A run that has diverged certifies nothing.
         return np.nan_to_num(ratios.min(axis=1)).clip(0)
 
 

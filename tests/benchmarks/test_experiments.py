@@ -18,7 +18,7 @@ import stiefax
 from benchmarks import certified, cnn, iterations, unitary_rnn
 from benchmarks.common import data, training, tuning
 from benchmarks.common.runs import Runs
-from benchmarks.robust import race
+from benchmarks.robust import learners, networks, race
 from tests import oracle
 from tests.helpers import assert_close, run_quickly
 
@@ -221,3 +221,14 @@ def test_every_library_learns_a_certificate(folder, monkeypatch):
         assert row["accuracy"]["0.25"] == [100], name
     assert results["best"]["broken_at_0.99"] == [0]
     assert results["costs"]["bound"] == pytest.approx(1, abs=1e-3)
+
+
+def test_a_peer_that_has_diverged_certifies_nothing():
+    pytest.importorskip("orthogonium")
+    images = np.ones((10, 8, 8, 1), np.float32)
+    examples = data.Examples(images, np.arange(10))
+    peer = learners.Peer("deel-torchlip", networks.Recipe(), 0, images)
+    # The images are equal, so exactly one label is the predicted class.
+    assert np.count_nonzero(peer.radii(examples)) == 1
+    peer.step(data.Examples(images * np.nan, examples.labels), 1.0)
+    assert not peer.radii(examples).any()
