@@ -1,8 +1,8 @@
 """Does each hint that hides something from XLA still pay?
 
-Steps a tree on the CPU with every hint, and then without each one. It also compiles the
+Takes steps on the CPU with every hint, and then without each one. It also compiles the
 solver for many leaves, with and without the branch that takes them apart. Run it with
-the oldest and the newest JAX, and remove a hint that gains on neither. The record is
+the oldest and the newest JAX, and keep only a hint that gains on both. The record is
 named after JAX's version.
 """
 
@@ -21,6 +21,8 @@ from benchmarks import step
 from benchmarks.common import cases, report
 from stiefax._base import xla
 
+# `computed_once` serves only batches of small matrices, and the other hints only trees.
+CASES = "100*1024x32", "55x11x11"
 # What takes the place of each hint.
 PLAIN = {
     "after_branch": xla.in_any_order,
@@ -37,6 +39,7 @@ def measure(case: str, without: str | None, seconds: float) -> dict[str, Any]:
         row = step.measure(case, "sgd", "small", ["stiefax", "pogo_jit"], seconds, 0)
     ours = row["stiefax"]
     return {
+        "case": case,
         "without": without,
         "over_pogo": row["speedups"]["jit"],
         "scratch": ours["temporaries"],
@@ -60,10 +63,10 @@ def solver_seconds(leaves: int, with_branch: bool) -> float:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = report.parser(__doc__)
-    parser.add_argument("--case", type=cases.checked, default="100*1024x32")
+    parser.add_argument("--cases", nargs="+", type=cases.checked, default=CASES)
     arguments = parser.parse_args(argv)
-    case, seconds = ("2*8x2", 0.01) if arguments.quick else (arguments.case, 1.0)
-    rows = [measure(case, hint, seconds) for hint in (None, *PLAIN)]
+    chosen, seconds = (["2*8x2"], 0.01) if arguments.quick else (arguments.cases, 1.0)
+    rows = [measure(case, hint, seconds) for case in chosen for hint in (None, *PLAIN)]
     report.print_table(list(rows[0]), (list(row.values()) for row in rows))
     results: dict[str, Any] = {"step": rows}
     if not arguments.quick:

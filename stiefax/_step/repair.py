@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from stiefax._base import gram, linalg, matrix_units, xla
+from stiefax._base import gram, linalg, matrix_units
 from stiefax._base.linalg import adjoint, inner, matmul, norm, scale
 from stiefax._base.matrix_units import Precision
 from stiefax._step import orthogonalize
@@ -118,7 +118,7 @@ def _estimate_drift(point: Array) -> Array:
         return norm(inner(point, point) - linalg.identity_like(point))
     probes = jnp.asarray(_probes(columns).T, point.dtype)
     # A CPU multiplies by the probes twice as fast when they are rows.
-    rows = xla.computed_once(matmul(probes, adjoint(point)))
+    rows = matmul(probes, adjoint(point))
     images = inner(adjoint(rows), point)
     return norm(images - jax.lax.broadcast_to_rank(probes, point.ndim))
 
