@@ -85,9 +85,9 @@ def _follow(
     trials = wanted * jnp.where(proposal.only_polishes, 1, line_search.MOST_TRIALS)
     # At a saddle the slope is zero, so the curvature's gain stands in for it.
     slope = jnp.minimum(vectors.dot(tangent, proposal.step), -proposal.gain)
-    # A polishing step is judged by the gradient. The loss at its start is the lowest of
-    # many roundings, so the next one must be allowed to round up.
-    share = jnp.where(proposal.only_polishes, noise.MARGIN, 1 / noise.MARGIN)
+    # The loss cannot judge a step that gains less than the noise. Its value here is the
+    # lowest of many roundings, so the next one must be allowed to round up.
+    share = jnp.where(proposal.is_final, noise.MARGIN, 1 / noise.MARGIN)
     allowance = share * proposal.noise
     there, distance, trials = line_search.search(
         problem, here, proposal.step, slope, allowance, trials
