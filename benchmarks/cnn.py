@@ -94,8 +94,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         ("--blocks", 1, "residual blocks in each of the three stages"),
         ("--widen", 1, "the stages have 16, 32 and 64 channels, times this"),
         ("--batch-size", 64, "images in a step"),
-        ("--steps", 5000, "steps of a reported run"),
-        ("--tuning-steps", 1200, "steps of a tuning run"),
+        ("--steps", 3000, "steps of a reported run"),
+        ("--tuning-steps", 600, "steps of a tuning run"),
         ("--seeds", 3, "reported runs of each method"),
     )
     arguments = parser.parse_args(argv)

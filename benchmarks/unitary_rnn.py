@@ -193,8 +193,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         ("--copying-units", 64, "its complex hidden units"),
         ("--steps", 1200, "its training steps; tuning takes a third as many"),
         ("--seeds", 3, "its reported runs of each method"),
-        ("--pixel-units", 116, "complex hidden units for MNIST"),
-        ("--pixel-steps", 900, "its training steps; tuning takes half as many"),
+        ("--pixel-units", 64, "complex hidden units for MNIST"),
+        ("--pixel-steps", 600, "its training steps; tuning takes half as many"),
         ("--pixel-seeds", 1, "its reported runs of each method"),
     )
     arguments = parser.parse_args(argv)
