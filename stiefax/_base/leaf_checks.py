@@ -56,7 +56,7 @@ def solver_leaf(path: str, leaf: Array) -> None:
         )
 
 
-def solver_start(path: str, leaf: Array) -> None:
+def solver_start(path: str, leaf: Any) -> None:
     if type(leaf) is int or jnp.issubdtype(getattr(leaf, "dtype", bool), jnp.integer):
         raise ValueError(
             f"{trees.describe(path, leaf)} and holds "
@@ -134,7 +134,7 @@ def gradients_match(
         )
 
 
-def has_values(path: str, leaf: Array) -> None:
+def has_values(path: str, leaf: Array | jax.ShapeDtypeStruct) -> None:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         raise ValueError(
             f"{trees.describe(path, leaf)}, but no values. Pass real arrays, or make "

@@ -95,7 +95,7 @@ def _solve_hessian(
 
     # JAX transposes complex vectors without conjugating, which would break the
     # symmetry.
-    def transposed_solve(multiply: Any, right: Vector) -> PyTree:
+    def transposed_solve(multiply: Any, right: Vector) -> Vector:
         conj: Any = optax.tree.conj
         return conj(solve(lambda vector: conj(multiply(conj(vector))), conj(right)))
 
