@@ -59,7 +59,7 @@ def test_a_run_goes_on_as_it_did(folder, name):
         saved = jax.device_get(restore(folder, storage)[name])
         found = released.advance(name, saved, released.STEPS)
         tolerance = 2**-7 if "half" in name else 5e-6
-        if name == "lbfgs":
+        if "lbfgs" in name:
             # The steps depend on the whole memory, whose unit is the solver's own.
             assert_close(found["params"], expected["params"], tolerance)
             assert_close(
@@ -91,10 +91,13 @@ def test_a_pickled_solution_and_the_later_functions_load():
     ]
 
 
-@pytest.mark.parametrize("name", layers.LAYERS)
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [(folder, name) for folder, names in layers.FOLDERS.items() for name in names],
+)
 @pytest.mark.slow(keep=2)
-def test_a_layer_computes_what_it_did(name):
-    stored = (SAVED / "format_1_layers" / "layers.msgpack").read_bytes()
+def test_a_layer_computes_what_it_did(folder, name):
+    stored = (SAVED / folder / "layers.msgpack").read_bytes()
     saved, inputs = (
         flax.serialization.msgpack_restore(stored)[name],
         layers.inputs(name),
@@ -138,3 +141,30 @@ def test_a_solution_opens_whole_from_every_storage(tmp_path):
         pickle.loads(pickle.dumps(today)),
     ):
         assert_close(copy, today, 0)
+
+
+@pytest.mark.slow
+def test_solutions_in_mid_solve_open_whole_and_resume():
+    folder = SAVED / "format_1_rotations"
+    blank = jax.tree.map(jax.numpy.zeros_like, solutions.in_mid_solve())
+    old = pickle.loads((folder / "solution.pickle").read_bytes())
+    chex.assert_trees_all_equal_shapes_and_dtypes(old, blank)
+    for copy in (
+        flax.serialization.from_bytes(
+            blank, (folder / "solution.msgpack").read_bytes()
+        ),
+        orbax.checkpoint.StandardCheckpointer().restore(
+            folder / "solution_orbax", blank
+        ),
+    ):
+        chex.assert_trees_all_equal(jax.device_get(copy), old)
+    for name, solution in old.items():
+        assert solution.status == stiefax.Status.MAX_STEPS
+        assert solution.steps == solutions.MID_SOLVE[name]
+        assert_close(
+            (solution.value, solution.aux), solutions.mixed_loss(solution.params), 1e-5
+        )
+        resumed = solutions.solve_mixed(solution.params, resume=solution)
+        assert resumed.converged
+        assert_close(resumed.value, solutions.MIXED_OPTIMUM, 1e-5)
+        assert_close(resumed.params["turn"], solutions.TURN, 1e-3)

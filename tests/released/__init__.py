@@ -2,8 +2,11 @@
 
 `python -m tests.released FOLDER` saves the runs that `FOLDERS` lists under that name,
 with the stiefax that is installed. `format_1` is from commit c6236a7,
-`format_1_additions` from 627c489, and `format_1_layers` from aa4b37f.
+`format_1_additions` from 627c489, `format_1_layers` from aa4b37f, and
+`format_1_rotations` from 9b21009.
 """
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +19,7 @@ from tests.helpers import stepper
 MASK = {"conv": "conv", "square": True, "wide": "stack"}
 SCALED = MASK | {"conv": stiefax.Layout(scale=0.5)}
 VECTORS = MASK | {"conv": "unit_columns", "square": "sphere"}
+ROTATIONS = MASK | {"conv": "unit_rows", "square": stiefax.Layout(determinant=1)}
 STEPS = 3
 
 
@@ -70,11 +74,17 @@ _WITH_LAYERS = {
     "vectors": stiefax.constrain(stiefax.cayley_adam(0.2), optax.sgd(0.1), VECTORS),
     "vectors_pipeline": stiefax.on_manifold(optax.sgd(0.05, 0.9), mask=VECTORS),
 }
-OPTIMIZERS = _FIRST | _ADDED | _WITH_LAYERS
+_WITH_ROTATIONS = {
+    "rotations": stiefax.constrain(stiefax.cayley_adam(0.2), optax.sgd(0.1), ROTATIONS),
+    "rotations_pipeline": stiefax.on_manifold(optax.sgd(0.05, 0.9), mask=ROTATIONS),
+    "rotations_lbfgs": stiefax.cayley_lbfgs(ROTATIONS, memory_size=4),
+}
+OPTIMIZERS = _FIRST | _ADDED | _WITH_LAYERS | _WITH_ROTATIONS
 FOLDERS = {
     "format_1": list(_FIRST),
     "format_1_additions": list(_ADDED),
     "format_1_layers": list(_WITH_LAYERS),
+    "format_1_rotations": list(_WITH_ROTATIONS),
 }
 
 
@@ -94,6 +104,9 @@ def start(name):
         params["conv"] *= 0.5
     if "vectors" in name:
         params["square"] /= 3**0.5
+    if "rotations" in name:
+        params["conv"] /= jnp.linalg.norm(params["conv"], axis=(1, 2), keepdims=True)
+        params["square"] *= jnp.sign(jnp.linalg.det(params["square"]))
     return {"params": params, "state": OPTIMIZERS[name].init(params)}
 
 
@@ -103,18 +116,22 @@ def distance_to_target(params):
     return optax.tree.norm(optax.tree.sub(params, target), squared=True)
 
 
-def _solver_step(params, state, unused_gradients):
+def _solver_step(tx, params, state, unused_gradients):
     loss = distance_to_target
     value, grad = optax.value_and_grad_from_state(loss)(params, state=state)
     grad = optax.tree.conj(grad)
-    updates, state = OPTIMIZERS["lbfgs"].update(
+    updates, state = tx.update(
         grad, state, params, value=value, grad=grad, value_fn=loss
     )
     return optax.apply_updates(params, updates), state
 
 
-_STEPPERS = {name: jax.jit(stepper(tx)) for name, tx in OPTIMIZERS.items()}
-_STEPPERS["lbfgs"] = jax.jit(_solver_step)
+_STEPPERS = {
+    name: jax.jit(
+        functools.partial(_solver_step, tx) if "lbfgs" in name else stepper(tx)
+    )
+    for name, tx in OPTIMIZERS.items()
+}
 
 
 def advance(name, run, first):

@@ -41,6 +41,6 @@ if folder.name == "format_1_additions":
     ]
 (folder / "others.pickle").write_bytes(pickle.dumps(others))
 
-if folder.name == "format_1_layers":
+if folder.name in layers.FOLDERS:
     layers.save(folder)
     solutions.save(folder)

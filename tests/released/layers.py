@@ -9,7 +9,7 @@ import stiefax.nnx
 from tests import oracle
 
 # The class, its arguments from the number of outputs on, and the inputs' shape.
-LAYERS = {
+_FIRST = {
     "dense": ("OrthogonalDense", (3,), (2, 5)),
     "widening": ("OrthogonalConv", (6, 3), (2, 4, 4, 2)),
     "narrowing": ("OrthogonalConv", (2, (2, 3), 1, "SAME"), (2, 4, 4, 5)),
@@ -17,6 +17,20 @@ LAYERS = {
     "strided_widening": ("OrthogonalConv", (9, (4,), (2,), "VALID"), (2, 8, 2)),
     "one_channel": ("OrthogonalConv", (1, 2), (2, 3, 3, 1)),
 }
+_ADDED = {
+    "grouped": ("OrthogonalConv", (8, 3), (2, 4, 4, 4)),
+    "dilated": ("OrthogonalConv", (4, 3), (2, 6, 6, 3)),
+    "uneven": ("OrthogonalConv", (12, 3, 2), (2, 4, 4, 2)),
+    "uneven_narrowing": ("OrthogonalConv", (3, (5, 2), (3, 1), "SAME"), (2, 6, 4, 4)),
+    "all_three": ("OrthogonalConv", (16, (3,), (2,)), (2, 8, 4)),
+}
+_OPTIONS = {
+    "grouped": {"feature_group_count": 2},
+    "dilated": {"kernel_dilation": (2, 1)},
+    "all_three": {"feature_group_count": 2, "kernel_dilation": 3},
+}
+LAYERS = _FIRST | _ADDED
+FOLDERS = {"format_1_layers": list(_FIRST), "format_1_rotations": list(_ADDED)}
 
 
 def inputs(name):
@@ -25,17 +39,18 @@ def inputs(name):
 
 def linen_layer(name):
     kind, arguments, _ = LAYERS[name]
-    return getattr(stiefax.linen, kind)(*arguments)
+    return getattr(stiefax.linen, kind)(*arguments, **_OPTIONS.get(name, {}))
 
 
 def nnx_layer(name, seed):
     kind, arguments, shape = LAYERS[name]
-    return getattr(stiefax.nnx, kind)(shape[-1], *arguments, rngs=nnx.Rngs(seed))
+    options = _OPTIONS.get(name, {}) | {"rngs": nnx.Rngs(seed)}
+    return getattr(stiefax.nnx, kind)(shape[-1], *arguments, **options)
 
 
 def save(folder):
     saved = {}
-    for name in LAYERS:
+    for name in FOLDERS[folder.name]:
         layer, module = linen_layer(name), nnx_layer(name, 1)
         variables = layer.init(jax.random.key(0), inputs(name))
         variables["params"]["bias"] += 0.5

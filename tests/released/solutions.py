@@ -1,4 +1,4 @@
-"""A solve that was cut short, and whose `Solution` a release saved."""
+"""Solves that were cut short, and whose `Solution` a release saved."""
 
 import pickle
 
@@ -29,8 +29,36 @@ def cut_short():
     return solve(max_steps=STEPS, history=True)
 
 
+TURN = oracle.point((3, 3)) * jnp.sign(jnp.linalg.det(oracle.point((3, 3))))
+MASK = {"turn": stiefax.Layout(determinant=1), "points": "unit_rows"}
+# The steps after which a solve was saved. 9b21009 took 14 to converge.
+MID_SOLVE = {"early": 3, "late": 13}
+# The rotation and the shift reach their targets, and four charges form a tetrahedron.
+MIXED_OPTIMUM = 6 / (8 / 3) ** 0.5
+
+
+def mixed_loss(params):
+    first, second = jnp.triu_indices(4, 1)
+    gaps = params["points"][first] - params["points"][second]
+    energy = jnp.sum(1 / jnp.linalg.norm(gaps, axis=-1))
+    misfit = jnp.sum((params["turn"] - TURN) ** 2) + jnp.sum((params["shift"] - 1) ** 2)
+    return energy + misfit, {"energy": energy}
+
+
+def solve_mixed(params=None, **options):
+    start = {"turn": jnp.eye(3), "points": oracle.normal((4, 3)), "shift": jnp.zeros(2)}
+    return stiefax.minimize(mixed_loss, params or start, MASK, has_aux=True, **options)
+
+
+def in_mid_solve():
+    return {
+        name: solve_mixed(max_steps=steps, history=True)
+        for name, steps in MID_SOLVE.items()
+    }
+
+
 def save(folder):
-    solution = cut_short()
+    solution = cut_short() if folder.name == "format_1_layers" else in_mid_solve()
     (folder / "solution.pickle").write_bytes(pickle.dumps(jax.device_get(solution)))
     (folder / "solution.msgpack").write_bytes(flax.serialization.to_bytes(solution))
     with orbax.checkpoint.StandardCheckpointer() as checkpointer:
