@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike
 
 from stiefax._base import linalg
@@ -23,7 +24,7 @@ __all__ = [
     "pairwise_cosine",
 ]
 
-Orthogonalization = Literal["gram_schmidt", "symmetric"] | None
+Orthogonalization = Literal["gram_schmidt", "symmetric", "normalize"] | None
 
 
 class ExpertOutputs(NamedTuple):
@@ -51,10 +52,12 @@ def mix(
     Args:
       outputs: `(..., d, k)`, one column for each expert.
       task_weights: `(num_tasks, k)`.
-      task: integers that broadcast to the batch shape `...`. An index outside
-        `[0, num_tasks)` raises where it can be read, and gives NaN under `jit`.
+      task: one integer, or an array with one axis for each batch axis `...`. An axis
+        of size 1 is shared. An index outside `[0, num_tasks)` raises where it can be
+        read, and gives NaN under `jit`.
       orthogonalization: `"gram_schmidt"`; `"symmetric"` for the polar factor, which
-        favours no expert; or `None` for a plain mixture.
+        favours no expert; `"normalize"`, which only gives each output unit length; or
+        `None` for a plain mixture.
 
     Examples:
       >>> import jax.numpy as jnp, stiefax
@@ -74,12 +77,14 @@ def mix(
         orthogonalized = gram_schmidt(outputs)
     elif orthogonalization == "symmetric":
         orthogonalized = polar_factor(outputs)
+    elif orthogonalization == "normalize":
+        orthogonalized = _unit_columns(outputs)
     elif orthogonalization is None:
         orthogonalized = outputs
     else:
         raise ValueError(
             f"Unknown orthogonalization {orthogonalization!r}. Use 'gram_schmidt', "
-            "'symmetric' or None."
+            "'symmetric', 'normalize' or None."
         )
     # With the long axis last the sum vectorises, and the transposes cancel.
     mixed = jnp.sum(orthogonalized.mT * weights.astype(outputs.dtype)[..., None], -2)
@@ -111,10 +116,7 @@ def pairwise_cosine(outputs: Array) -> Array:
       >>> print(f"{stiefax.experts.pairwise_cosine(outputs):.2f}")
       0.60
     """
-    outputs = linalg.widen(outputs)
-    squares = jnp.sum(linalg.squared(outputs), axis=-2, keepdims=True)
-    scale = jax.lax.rsqrt(jnp.where(squares > 0, squares, 1))
-    directions = outputs * scale.astype(outputs.dtype)
+    directions = _unit_columns(linalg.widen(outputs))
     cosines = jnp.abs(jnp.triu(linalg.inner(directions, directions), 1))
     count = outputs.shape[-1]
     return jnp.sum(cosines, axis=(-2, -1)) / max(count * (count - 1) // 2, 1)
@@ -139,6 +141,15 @@ def effective_rank(outputs: Array) -> Array:
     return jnp.where(total[..., 0] == 0, 0, jnp.exp(entropy))
 
 
+def _unit_columns(outputs: Array) -> Array:
+    """Scales each column to length 1, at any magnitude. A zero column stays zero."""
+    columns = linalg.widen(outputs).mT[..., None]
+    columns = linalg.scale(1 / linalg.largest_entry(columns), columns)
+    length = linalg.norm(columns)
+    columns = linalg.scale(1 / jnp.where(length == 0, 1, length), columns)
+    return columns[..., 0].mT.astype(outputs.dtype)
+
+
 def _weights_of(
     task: ArrayLike, task_weights: Array, batch_shape: tuple[int, ...]
 ) -> Array:
@@ -157,27 +168,42 @@ def _weights_of(
                 f"task {unknown[0]} is out of range: there are {num_tasks} tasks, "
                 f"0 to {num_tasks - 1}. Correct the index, or raise num_tasks."
             )
-    try:
-        task = jnp.broadcast_to(task, batch_shape)
-    except ValueError as error:
-        raise ValueError(
-            f"task has shape {task.shape}, but the experts' outputs have the batch "
-            f"shape {batch_shape}. Give one index, or one for each input, and let "
-            "each expert return (..., d)."
-        ) from error
+    _check_task_shape(task.shape, batch_shape)
     return (
         jnp.asarray(task_weights)
-        .at[task]
+        .at[jnp.broadcast_to(task, batch_shape)]
         .get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
     )
 
 
-def _initial_task_weights(key: Array, num_tasks: int, num_experts: int) -> Array:
-    """Weights that mix orthonormal experts into features of about unit length."""
+def _check_task_shape(shape: tuple[int, ...], batch_shape: tuple[int, ...]) -> None:
+    """Refuses to guess which batch axes the indices belong to."""
+    missing = len(batch_shape) - len(shape)
+    pairs = zip(shape, batch_shape, strict=False)
+    if not shape or (not missing and all(size in (1, whole) for size, whole in pairs)):
+        return
+    remedy = "Give one index for each input, and let each expert return (..., d)."
+    if missing > 0:
+        added = ", ".join(["None"] * missing)
+        remedy = (
+            f"Write task[..., {added}] if the indices belong to the leading axes, as "
+            f"with one for each sequence, or task[{added}] if to the last."
+        )
+    raise ValueError(
+        f"task has shape {shape}, but the experts' outputs have the batch shape "
+        f"{batch_shape}. It must be a scalar, or have an axis for each batch axis, of "
+        f"that axis's size or of size 1. {remedy}"
+    )
+
+
+def _initial_task_weights(
+    key: Array, num_tasks: int, num_experts: int, init: Initializer | None
+) -> Array:
+    """By default, they mix orthonormal experts into features of about unit length."""
     if num_tasks < 1 or num_experts < 1:
         raise ValueError(
             f"Got num_tasks={num_tasks} and num_experts={num_experts}. Make both at "
             "least 1."
         )
-    shape = (num_tasks, num_experts)
-    return jax.random.normal(key, shape, jnp.float32) * num_experts**-0.5
+    init = init or jax.nn.initializers.normal(num_experts**-0.5)
+    return init(key, (num_tasks, num_experts), jnp.float32)

@@ -170,10 +170,12 @@ class OrthogonalExperts(nn.Module):
     Attributes:
       expert: a module that maps the inputs to features `(..., d)`. Each expert is
         a copy with its own initial values.
-      num_experts: at most d, unless `orthogonalization` is `None`.
+      num_experts: at most d, if the outputs are to be orthogonal.
       num_tasks: each task learns one weight for each expert.
-      orthogonalization: `"gram_schmidt"`, `"symmetric"` or `None`, as in
-        `stiefax.experts.mix`.
+      orthogonalization: `"gram_schmidt"`, `"symmetric"`, `"normalize"` or `None`, as
+        in `stiefax.experts.mix`.
+      task_weights_init: makes the weights `(num_tasks, num_experts)`. `None` draws them
+        from a normal distribution with a deviation of 1/√num_experts.
 
     Examples:
       >>> import flax.linen as nn, jax, jax.numpy as jnp, stiefax.linen
@@ -190,6 +192,7 @@ class OrthogonalExperts(nn.Module):
     num_experts: int
     num_tasks: int
     orthogonalization: experts.Orthogonalization = "gram_schmidt"
+    task_weights_init: Initializer | None = None
 
     def __call__(self, inputs: PyTree, task: ArrayLike, **kwargs: Any) -> Array:
         """The mixed features `(..., d)`. Keyword arguments go to the experts."""
@@ -205,6 +208,7 @@ class OrthogonalExperts(nn.Module):
             experts._initial_task_weights,
             self.num_tasks,
             self.num_experts,
+            self.task_weights_init,
         )
         run_all = nn.vmap(
             lambda expert, inputs: expert(inputs, **kwargs),

@@ -186,10 +186,12 @@ class OrthogonalExperts(nnx.Module):
     Args:
       create_expert: makes one expert from an `nnx.Rngs`. An expert maps the inputs
         to features `(..., d)`.
-      num_experts: at most d, unless `orthogonalization` is `None`.
+      num_experts: at most d, if the outputs are to be orthogonal.
       num_tasks: each task learns one weight for each expert.
-      orthogonalization: `"gram_schmidt"`, `"symmetric"` or `None`, as in
-        `stiefax.experts.mix`.
+      orthogonalization: `"gram_schmidt"`, `"symmetric"`, `"normalize"` or `None`, as
+        in `stiefax.experts.mix`.
+      task_weights_init: makes the weights `(num_tasks, num_experts)`. `None` draws them
+        from a normal distribution with a deviation of 1/√num_experts.
       rngs: the random streams; each expert gets its own split of them.
 
     Examples:
@@ -209,9 +211,12 @@ class OrthogonalExperts(nnx.Module):
         num_tasks: int,
         orthogonalization: experts.Orthogonalization = "gram_schmidt",
         *,
+        task_weights_init: Initializer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        weights = experts._initial_task_weights(rngs.params(), num_tasks, num_experts)
+        weights = experts._initial_task_weights(
+            rngs.params(), num_tasks, num_experts, task_weights_init
+        )
         self.task_weights = nnx.Param(weights)
         create_all = nnx.vmap(
             create_expert, transform_metadata={nnx.PARTITION_NAME: None}

@@ -1,3 +1,5 @@
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -15,16 +17,21 @@ from tests.step.test_orthogonalize import textbook_gram_schmidt
 INPUTS, TASK = oracle.normal((5, 6)), np.array([0, 2, 1, 1, 2])
 
 
-def linen_layer(mode):
-    layer = stiefax.linen.OrthogonalExperts(nn.Dense(8), 4, 3, mode)
+def linen_layer(mode, **options):
+    layer = stiefax.linen.OrthogonalExperts(nn.Dense(8), 4, 3, mode, **options)
     variables = layer.init(jax.random.key(0), INPUTS, TASK)
     params = variables["params"]
     return layer.bind(variables), params["expert"]["kernel"], params["task_weights"]
 
 
-def nnx_layer(mode):
+def nnx_layer(mode, **options):
     layer = stiefax.nnx.OrthogonalExperts(
-        lambda rngs: nnx.Linear(6, 8, rngs=rngs), 4, 3, mode, rngs=nnx.Rngs(0)
+        lambda rngs: nnx.Linear(6, 8, rngs=rngs),
+        4,
+        3,
+        mode,
+        **options,
+        rngs=nnx.Rngs(0),
     )
     return layer, layer.expert.kernel[...], layer.task_weights[...]
 
@@ -35,6 +42,7 @@ def nnx_layer(mode):
     [
         (None, oracle.wide),
         ("gram_schmidt", textbook_gram_schmidt),
+        ("normalize", lambda raw: raw / np.linalg.norm(raw, axis=-2, keepdims=True)),
         ("symmetric", oracle.polar),
     ],
 )
@@ -48,6 +56,48 @@ def test_layers_follow_the_formula(create, mode, orthogonalize):
         tuple(layer.outputs(INPUTS, TASK)), (mixed, raw, orthogonalize(raw)), 5e-6
     )
     assert_close(layer(INPUTS, 1)[2:4], mixed[2:4], 5e-6)
+
+
+@pytest.mark.parametrize("create", [linen_layer, nnx_layer])
+def test_the_task_weights_start_as_asked(create):
+    weights = create(None, task_weights_init=nn.initializers.constant(0.25))[2]
+    assert_close(weights, np.full((3, 4), 0.25), 0)
+
+
+def test_the_default_task_weights_are_normal():
+    key = jax.random.key(3)
+    expected = jax.random.normal(key, (3, 5)) * 5**-0.5
+    assert_close(experts._initial_task_weights(key, 3, 5, None), expected, 0)
+
+
+def test_normalising_works_at_any_magnitude_and_with_more_experts_than_features():
+    outputs = jnp.array([[3e30, 3e-30, 0], [4e30, -4e-30, 0]])
+
+    def mixed(outputs):
+        return experts.mix(outputs, jnp.array([[1.0, 2, 5]]), 0, "normalize").mixed
+
+    assert_close(mixed(outputs), np.array([1.8, -0.8]))
+    assert np.isfinite(jax.jacrev(mixed)(outputs)).all()
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda function: function, jax.jit], ids=["eager", "jit"]
+)
+def test_a_task_for_each_sequence_is_never_read_as_one_for_each_position(wrap):
+    outputs, weights, task = (
+        jnp.ones((4, 4, 8, 1)),
+        jnp.arange(4.0)[:, None],
+        np.arange(4),
+    )
+    mix = wrap(lambda task: experts.mix(outputs, weights, task, None).mixed[..., 0])
+    with pytest.raises(ValueError, match="a scalar, or have an axis for each") as error:
+        mix(task)
+    by_sequence, by_position = (
+        eval(code, {"task": task})
+        for code in re.findall(r"task\[.*?\]", str(error.value))
+    )
+    assert_close(mix(by_sequence), np.indices((4, 4))[0], 0)
+    assert_close(mix(by_position), np.indices((4, 4))[1], 0)
 
 
 def test_linen_experts_keep_their_own_statistics_and_dropout():
@@ -118,6 +168,7 @@ def test_an_unknown_task_picks_no_other(unknown):
     [
         ({"task": 1.0}, "integer"),
         ({"task": [0, 1, 2]}, "batch"),
+        ({"task": [[0], [1]]}, "batch"),
         ({"orthogonalization": "qr"}, "'symmetric'"),
         ({"task_weights": jnp.ones((3, 5))}, "num_tasks, k"),
     ],
