@@ -1,131 +1,139 @@
-"""Multi-task PPO on MiniGrid: one network, a plain mixture of experts, and MOORE.
+"""Do orthogonal experts help? Multi-task PPO on MiniGrid, as MOORE's authors ran it.
 
-With no flags it makes the recorded runs: three seeds of each method on MT3, and one
-of MOORE on MT5 and on MT7. An interrupted run goes on from its last save.
+It trains one network, a plain mixture of experts, a mixture whose experts are only
+normalised, and MOORE. Two statistics judge a run, both averaged over the tasks:
+
+- the final return, over the last tenth of the iterations (91 to 100);
+- the area under the curve, which is the mean return over all iterations.
+
+A method's 95% interval is Student's, and that of its difference from MOORE is Welch's.
+Each finished run is saved, so an interrupted benchmark goes on from the next one.
 """
 
-import argparse
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import scipy.stats
 from matplotlib.figure import Figure
+from tqdm import tqdm
 
 from benchmarks.common import report
 from benchmarks.common.runs import Runs
-from benchmarks.minigrid_ppo.environments import SUITES
+from benchmarks.minigrid_ppo.environments import RESETS, SUITES, tabulate
 from benchmarks.minigrid_ppo.networks import METHODS
-from benchmarks.minigrid_ppo.training import COPIES, Settings, final_alignment, train
+from benchmarks.minigrid_ppo.training import Settings, Suite, train
 
-_DIVERSITY = [
-    f"{measure}_{moment}"
-    for measure in ("pairwise_cosine", "effective_rank", "cka")
-    for moment in ("before", "after")
-]
-# For each suite and method, each seed's evaluations.
-Results = dict[str, dict[str, list[list[dict[str, Any]]]]]
+# For each method, each seed's run.
+Results = dict[str, list[dict[str, Any]]]
 
 
-def _plan(arguments: argparse.Namespace) -> list[Settings]:
-    shared = {
-        key: getattr(arguments, key) for key in ("shared_head", "iterations", "steps")
+def statistics(run: dict[str, Any]) -> dict[str, float]:
+    curve = np.mean(run["returns"], axis=1)
+    final = curve[-max(len(curve) // 10, 1) :].mean()
+    return {"final": final, "area": curve.mean(), **run["diversity"]}
+
+
+def difference(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
+    """The first mean less the second, and the half-width of Welch's 95% interval."""
+    test = scipy.stats.ttest_ind(first, second, equal_var=False)
+    low, high = test.confidence_interval(0.95)
+    return float(np.mean(first) - np.mean(second)), float(high - low) / 2
+
+
+def summarize(results: Results) -> dict[str, Any]:
+    """For each method and statistic, its mean and MOORE's lead, with intervals."""
+    samples = {
+        method: {
+            name: [statistics(x)[name] for x in runs] for name in statistics(runs[0])
+        }
+        for method, runs in results.items()
     }
-    if arguments.quick:
-        shared |= {"iterations": 2, "steps": 32, "episodes": 1}
-    plan = []
-    for suite in arguments.suites or (["MT3"] if arguments.quick else SUITES):
-        compared = suite == "MT3" and not arguments.quick
-        methods = arguments.methods or (METHODS if compared else ["moore"])
-        seeds = arguments.seeds or range(3 if compared else 1)
-        plan += [
-            Settings(suite, *run, **shared) for run in itertools.product(methods, seeds)
-        ]
-    return plan
+    summary: dict[str, Any] = {}
+    for method, by_name in samples.items():
+        summary[method] = {}
+        for name, values in by_name.items():
+            row = summary[method][name] = {"mean": report.mean_and_interval(values)}
+            if method != "moore" and "moore" in samples:
+                row["moore_less_this"] = difference(samples["moore"][name], values)
+    return summary
 
 
-def _print(results: Results) -> None:
-    rows = []
-    for suite, methods in results.items():
-        for method, seeds in methods.items():
-            last = [evaluations[-1] for evaluations in seeds]
-            returns = np.array([evaluation["returns"] for evaluation in last])
-            rows.append(
-                [suite, method, report.plus_minus(returns.mean(axis=1))]
-                + [str(returns.mean(axis=axis).round(2)) for axis in (1, 0)]
-                + [
-                    float(np.mean([e[key] for e in last])) if key in last[0] else None
-                    for key in _DIVERSITY
-                ]
-            )
+def _compact(run: dict[str, Any]) -> dict[str, Any]:
+    """With one line of text for each task's returns, so that the record stays short."""
+    curves = np.transpose(run["returns"])
+    return run | {"returns": [" ".join(f"{x:.3f}" for x in curve) for curve in curves]}
+
+
+def _print(summary: dict[str, Any]) -> None:
     report.print_table(
-        ["suite", "method", "return", "by seed", "by task", *_DIVERSITY], rows
+        ["method", "statistic", "mean", "MOORE less this"],
+        [
+            [method, name]
+            + [
+                "{:.3f} ± {:.3f}".format(*row[key]) if key in row else None
+                for key in ("mean", "moore_less_this")
+            ]
+            for method, rows in summary.items()
+            for name, row in rows.items()
+        ],
     )
 
 
-def _draw(results: Results) -> Figure:
-    tasks = SUITES[max(results)]
-    figure = Figure(figsize=(12, 3 * (len(tasks) // 4 + 1)), layout="constrained")
-    panels = figure.subplots(len(tasks) // 4 + 1, 4).ravel()
-    lines = {}
-    groups = [(suite, *group) for suite in results for group in results[suite].items()]
-    for colour, (suite, method, seeds) in enumerate(groups):
-        steps = [evaluation["steps"] / 1000 for evaluation in seeds[0]]
-        returns = np.array(
-            [[evaluation["returns"] for evaluation in run] for run in seeds]
-        )
-        for axes, task, values in zip(
-            panels, SUITES[suite], returns.transpose(2, 0, 1), strict=False
+def _draw(results: Results, tasks: Sequence[str]) -> Figure:
+    figure = Figure(figsize=(3.2 * (len(tasks) + 1), 3.2), layout="constrained")
+    panels = figure.subplots(1, len(tasks) + 1, sharey=True)
+    for method, runs in results.items():
+        returns = np.array([run["returns"] for run in runs]).T
+        curves = [returns.mean(axis=0), *returns]
+        for axes, title, curve in zip(
+            panels, ["all tasks", *tasks], curves, strict=True
         ):
-            label = f"{suite} {method}, {len(seeds)} seed{'s' * (len(seeds) > 1)}"
-            (lines[label],) = axes.plot(steps, values.mean(0), color=f"C{colour}")
-            axes.fill_between(
-                steps, values.min(0), values.max(0), color=f"C{colour}", alpha=0.15
-            )
-            axes.set(
-                title=task,
-                xlabel="thousand steps per task",
-                ylabel="return",
-                ylim=(0, 1),
-            )
-    for axes in panels[len(tasks) :]:
-        axes.set_axis_off()
-    panels[-1].legend(lines.values(), lines, loc="center", title="mean and range")
+            mean, interval = np.transpose([report.mean_and_interval(x) for x in curve])
+            iterations = np.arange(1, len(mean) + 1)
+            axes.plot(iterations, mean, label=method)
+            axes.fill_between(iterations, mean - interval, mean + interval, alpha=0.15)
+            axes.set(title=title, xlabel="iteration", ylim=(0, 1))
+    panels[0].set(ylabel="return, with its 95% interval")
+    panels[0].legend()
     return figure
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = report.parser(__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES)
-    parser.add_argument("--methods", nargs="+", choices=METHODS)
-    parser.add_argument("--seeds", nargs="+", type=int)
-    parser.add_argument(
-        "--shared-head", action="store_true", help="not one for each task"
-    )
-    parser.add_argument("--iterations", type=int, default=100)
-    parser.add_argument(
-        "--steps", type=int, default=2000, help="per task and iteration"
+    parser.add_argument("--suite", choices=SUITES, default="MT3")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    report.add_counts(
+        parser,
+        ("--seeds", 12, "the runs of each method, with the seeds from 0 on"),
+        ("--iterations", 100, "of PPO"),
+        ("--steps", 2000, "for each task and iteration"),
     )
     arguments = parser.parse_args(argv)
-    if arguments.iterations < 1 or arguments.steps < 1 or arguments.steps % COPIES:
-        parser.error(
-            "--iterations must be positive, and --steps a "
-            f"positive multiple of {COPIES}"
-        )
+    sizes, tasks = (arguments.iterations, arguments.steps), SUITES[arguments.suite]
+    seeds, methods, resets = arguments.seeds, arguments.methods, RESETS
+    if arguments.quick:
+        sizes, seeds, methods, resets = (2, 32), 2, methods[-1:], 1
 
     runs = Runs.of("moore_minigrid", arguments.quick)
-    results: Results = {}
-    for settings in _plan(arguments):
-        seeds = results.setdefault(settings.suite, {}).setdefault(settings.method, [])
-        agent, _, evaluations = train(settings, runs)
-        evaluations[-1] |= final_alignment(settings, agent)
-        seeds.append(evaluations)
-    _print(results)
+    suite = Suite([runs.once(x, functools.partial(tabulate, x, resets)) for x in tasks])
+    results: Results = {method: [] for method in methods}
+    for method, seed in tqdm(list(itertools.product(methods, range(seeds)))):
+        settings = Settings(arguments.suite, method, seed, *sizes)
+        results[method] += [
+            runs.once(settings, functools.partial(train, settings, suite))
+        ]
+    summary = summarize(results)
+    _print(summary)
+    recorded = {method: list(map(_compact, each)) for method, each in results.items()}
+    name = "moore_minigrid" + f"_{arguments.suite}" * (arguments.suite != "MT3")
     report.record(
-        "moore_minigrid",
+        name,
         arguments,
-        results,
-        figure=_draw(results),
+        {"summary": summary, "runs": recorded},
+        figure=_draw(results, tasks),
         packages=["minigrid"],
     )
 

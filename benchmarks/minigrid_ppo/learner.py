@@ -1,7 +1,7 @@
-"""PPO's update, as pure functions. Every array's first axis is the task."""
+"""PPO's update, as pure functions. A rollout's axes are (task, step)."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,17 +11,18 @@ import optax
 from jax import Array
 
 from benchmarks.minigrid_ppo.environments import Rollout
-from benchmarks.minigrid_ppo.networks import Network
+from benchmarks.minigrid_ppo.networks import Network, Windows
 
 DISCOUNT = 0.99
 TRACE_DECAY = 0.95
 CLIP = 0.2
 ENTROPY_BONUS = 0.01
 ACTOR_EPOCHS = 8
-CRITIC_EPOCHS = 1
-MINIBATCHES = 8
-_PADDING = 32
+# A minibatch has this many samples for each task, but draws them from all together.
+BATCH_SIZE = 256
 OPTIMIZER = optax.adam(1e-3)
+# The distinct views are padded to a multiple of this, so few shapes are compiled.
+_PADDING = 16
 
 
 class Model(NamedTuple):
@@ -34,8 +35,9 @@ class Agent(NamedTuple):
     critic: Model
 
 
+@jax.jit
 def advantages(rollout: Rollout, values: Array, next_values: Array) -> Array:
-    """Generalised advantage estimates, for arrays with the axes (task, step, copy).
+    """Generalised advantage estimates.
 
     An episode that ran out of time still has a future, so only a terminated one
     drops the next value; either ends the trace.
@@ -70,55 +72,58 @@ def policy_loss(logits: Array, action: Array, old: Array, advantage: Array) -> A
     clipped = jnp.clip(ratio, 1 - CLIP, 1 + CLIP)
     surrogate = jnp.minimum(ratio * advantage, clipped * advantage)
     entropy = optax.softmax_cross_entropy(logits, jax.nn.softmax(logits))
-    return -jnp.mean(surrogate + ENTROPY_BONUS * entropy)
+    return -(surrogate + ENTROPY_BONUS * entropy)
 
 
 def value_loss(values: Array, returns: Array) -> Array:
-    return jnp.mean((values[..., 0] - returns) ** 2)
+    return (values[..., 0] - returns) ** 2
+
+
+def minibatches(tasks: int, steps: int, random: np.random.Generator) -> Iterator[Any]:
+    """One epoch, as indices (task, step). The last minibatch has the samples left."""
+    order, size = random.permutation(tasks * steps), BATCH_SIZE * tasks
+    for batch in np.split(order, range(size, len(order), size)):
+        yield np.divmod(batch, steps)
+
+
+def distinct(
+    task: np.ndarray, view: np.ndarray, tasks: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each task's distinct views, and each sample's place among its own task's.
+
+    Most views in a batch are repeats, so the networks run on the distinct ones alone.
+    """
+    place, found = np.zeros_like(view), []
+    for index in range(tasks):
+        views, place[task == index] = np.unique(
+            view[task == index], return_inverse=True
+        )
+        found.append(views)
+    size = -(-max(map(len, found)) // _PADDING) * _PADDING
+    return np.stack([np.resize(views, size) for views in found]), place
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def predict(network: Network, params: Any, views: Array) -> Array:
-    return network.apply(params, views)[0]
+def predict(network: Network, params: Any, windows: Windows, view: Array) -> Array:
+    return network.apply(params, windows, view)[0]
 
 
-def distinct(views: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each task's distinct views, and where each view lies among them.
-
-    Most views in a batch are repeats, so the networks run on the distinct ones alone.
-    Padding their number keeps the shapes to compile few.
-    """
-    rows = np.ascontiguousarray(views).reshape(*views.shape[:2], -1)
-    found = [
-        np.unique(task.view(f"V{task.shape[1]}")[:, 0], True, True)[1:] for task in rows
-    ]
-    size = -(-max(len(first) for first, _ in found) // _PADDING) * _PADDING
-    padded = [
-        task[np.resize(first, size)]
-        for task, (first, _) in zip(views, found, strict=True)
-    ]
-    return np.stack(padded), np.stack([places for _, places in found])
-
-
-def _predict_in_pieces(network: Network, params: Any, views: np.ndarray) -> np.ndarray:
-    views, places = distinct(views)
-    pieces = np.split(views, views.shape[1] // _PADDING, axis=1)
-    outputs = np.concatenate([predict(network, params, piece) for piece in pieces], 1)
-    return np.take_along_axis(outputs, places[..., None], axis=1)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def _descend(
     network: Network,
     loss: Callable[..., Array],
     model: Model,
-    views: Array,
-    places: Array,
-    *targets: Array,
+    windows: Windows,
+    view: Array,
+    samples: tuple[Array, ...],
+    count: Array,
 ) -> Model:
+    """One step on the mean loss of the first `count` samples. The rest are padding."""
+    task, place, *targets = samples
+
     def objective(params: Any) -> Array:
-        outputs = predict(network, params, views)
-        return loss(jnp.take_along_axis(outputs, places[..., None], axis=1), *targets)
+        losses = loss(predict(network, params, windows, view)[task, place], *targets)
+        return losses.mean(where=jnp.arange(len(task)) < count)
 
     gradients = jax.grad(objective)(model.params)
     updates, state = OPTIMIZER.update(gradients, model.optimizer_state)
@@ -129,38 +134,37 @@ def update(
     actor: Network,
     critic: Network,
     agent: Agent,
+    windows: Windows,
     rollout: Rollout,
+    logits: np.ndarray,
     random: np.random.Generator,
 ) -> Agent:
-    """One PPO iteration on a rollout."""
-    shape = rollout.reward.shape
+    """One PPO iteration on a rollout, whose actions were drawn from `logits`."""
+    tasks, steps = rollout.reward.shape
+    task_of = np.indices((tasks, steps))[0]
 
-    def flat(array: Any) -> Any:
-        return array.reshape(shape[0], -1, *array.shape[3:])
-
-    def fit(
-        network: Network, loss: Callable, model: Model, epochs: int, *targets: Any
+    def descend(
+        network: Network, loss: Callable, model: Model, batch: Any, *targets: Any
     ) -> Model:
-        for _ in range(epochs):
-            for batch in np.array_split(
-                random.permutation(views.shape[1]), MINIBATCHES
-            ):
-                picked = (np.asarray(target)[:, batch] for target in targets)
-                model = _descend(
-                    network, loss, model, *distinct(views[:, batch]), *picked
-                )
-        return model
+        task, size = batch[0], max(len(batch[0]), BATCH_SIZE * tasks)
+        view, place = distinct(task, rollout.view[batch], tasks)
+        samples = task, place, *(np.asarray(target)[batch] for target in targets)
+        padded = tuple(np.resize(each, size) for each in samples)
+        return _descend(network, loss, model, windows, view, padded, len(task))
 
-    views, action = flat(rollout.observation), flat(rollout.action)
-    values, next_values = (
-        _predict_in_pieces(critic, agent.critic.params, flat(seen)).reshape(shape)
-        for seen in (rollout.observation, rollout.next_observation)
-    )
-    advantage = jax.jit(advantages)(rollout, values, next_values)
-    logits = _predict_in_pieces(actor, agent.actor.params, views)
-    old = log_probability(jnp.asarray(logits), action)
-    normalized = normalize_per_task(flat(advantage))
-    return Agent(
-        fit(actor, policy_loss, agent.actor, ACTOR_EPOCHS, action, old, normalized),
-        fit(critic, value_loss, agent.critic, CRITIC_EPOCHS, flat(advantage + values)),
-    )
+    seen = np.stack([rollout.view, rollout.next_view])
+    view, place = distinct(np.stack([task_of] * 2), seen, tasks)
+    predicted = np.asarray(predict(critic, agent.critic.params, windows, view))
+    values, next_values = predicted[task_of, place, 0]
+    advantage = advantages(rollout, values, next_values)
+    old = log_probability(jnp.asarray(logits), rollout.action)
+    targets = rollout.action, old, normalize_per_task(advantage)
+
+    model = agent.actor
+    for _ in range(ACTOR_EPOCHS):
+        for batch in minibatches(tasks, steps, random):
+            model = descend(actor, policy_loss, model, batch, *targets)
+    # The critic takes one step, on the whole rollout.
+    everything = np.divmod(np.arange(tasks * steps), steps)
+    returns = advantage + values
+    return Agent(model, descend(critic, value_loss, agent.critic, everything, returns))

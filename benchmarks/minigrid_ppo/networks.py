@@ -1,75 +1,119 @@
 """The actor's and the critic's network, after arXiv 2311.11385."""
 
+from typing import Any, NamedTuple
+
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.nn.initializers import Initializer
 
 import stiefax.linen
-from stiefax.experts import ExpertOutputs
+from stiefax.experts import ExpertOutputs, Orthogonalization
 
-METHODS = ("single", "mixture", "moore")
+MIXTURES: dict[str, Orthogonalization] = {
+    "mixture": None,
+    "normalised": "normalize",
+    "moore": "gram_schmidt",
+}
+METHODS = ("single", *MIXTURES)
+_CHANNELS = (16, 32, 64)
+
+
+class Windows(NamedTuple):
+    """All views of a suite, with each distinct window of them stored once.
+
+    MiniGrid's views are mostly walls, floor and darkness. So a convolution that runs on
+    the distinct windows alone gives the same features for a fraction of the work.
+
+    Attributes:
+      pixels: the distinct pixels, (pixels, 3).
+      corners: for the windows of sides 2, 3 and 4 in turn, the numbers of the four
+        smaller windows at their corners, (windows, 4).
+      of_view: for each view, the numbers of its 4×4 largest windows, (views, 16).
+    """
+
+    pixels: Any
+    corners: tuple[Any, ...]
+    of_view: Any
+
+    @classmethod
+    def of(cls, views: np.ndarray) -> "Windows":
+        def numbered(grid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            rows = grid.reshape(-1, grid.shape[-1])
+            distinct, numbers = np.unique(rows, axis=0, return_inverse=True)
+            return distinct, numbers.reshape(grid.shape[:-1])
+
+        pixels, grid = numbered(views)
+        corners, ends = [], (slice(None, -1), slice(1, None))
+        for _ in _CHANNELS:
+            shifted = [grid[:, row, column] for row in ends for column in ends]
+            distinct, grid = numbered(np.stack(shifted, -1))
+            corners.append(distinct)
+        return cls(pixels.astype(np.float32), (*corners,), grid.reshape(len(views), -1))
+
+
+def uniform(fan_in: int) -> Initializer:
+    """PyTorch's default for weights and biases, which the authors leave as it is."""
+    limit = fan_in**-0.5
+
+    def init(key: Array, shape: Any, dtype: Any = jnp.float32) -> Array:
+        return jax.random.uniform(key, shape, dtype, -limit, limit)
+
+    return init  # type: ignore[return-value]
+
+
+def _dense(features: int, inputs: Array) -> Array:
+    init = uniform(inputs.shape[-1])
+    return nn.Dense(features, kernel_init=init, bias_init=init)(inputs)
 
 
 class Expert(nn.Module):
     """Three unpadded 2×2 convolutions: a 7×7×3 view becomes 1,024 features."""
 
     @nn.compact
-    def __call__(self, image: Array) -> Array:
-        for channels, relu in ((16, True), (32, True), (64, False)):
-            # A vmapped nn.Conv is a grouped convolution, which is slow on a CPU.
-            corners = (slice(None, -1), slice(1, None))
-            patches = [
-                image[..., row, column, :] for row in corners for column in corners
-            ]
-            kernel_init = nn.initializers.orthogonal(2**0.5 if relu else 1)
-            image = nn.Dense(channels, kernel_init=kernel_init)(
-                jnp.concatenate(patches, -1)
-            )
-            image = nn.relu(image) if relu else image
-        return image.reshape(*image.shape[:-3], -1)
+    def __call__(self, inputs: tuple[Windows, Array]) -> Array:
+        windows, view = inputs
+        features = windows.pixels
+        for channels, corners in zip(_CHANNELS, windows.corners, strict=True):
+            features = _dense(channels, features[corners].reshape(len(corners), -1))
+            features = features if channels == _CHANNELS[-1] else nn.relu(features)
+        return features[windows.of_view[view]].reshape(*view.shape, -1)
 
 
 class Head(nn.Module):
     num_outputs: int
-    output_scale: float
 
     @nn.compact
     def __call__(self, features: Array) -> Array:
-        hidden = nn.Dense(128, kernel_init=nn.initializers.orthogonal(5 / 3))(features)
-        kernel_init = nn.initializers.orthogonal(self.output_scale)
-        return nn.Dense(self.num_outputs, kernel_init=kernel_init)(nn.tanh(hidden))
+        return _dense(self.num_outputs, nn.tanh(_dense(128, features)))
 
 
 class Network(nn.Module):
-    """Maps views (task, batch, 7, 7, 3) to (task, batch, num_outputs).
+    """Maps views' numbers (task, batch) to (task, batch, num_outputs).
 
     It also returns the experts' outputs, or `None` for the method `"single"`.
     """
 
     method: str
     num_experts: int
-    shared_head: bool
     num_outputs: int
-    output_scale: float
 
     @nn.compact
-    def __call__(self, views: Array) -> tuple[Array, ExpertOutputs | None]:
-        num_tasks, batch = views.shape[:2]
-        task = jnp.broadcast_to(jnp.arange(num_tasks)[:, None], (num_tasks, batch))
-        views = views.astype(jnp.float32)
+    def __call__(
+        self, windows: Windows, view: Array
+    ) -> tuple[Array, ExpertOutputs | None]:
         if self.method == "single":
-            outputs, features = None, Expert()(views)
+            outputs, features = None, Expert()((windows, view))
         else:
             outputs = stiefax.linen.OrthogonalExperts(
                 Expert(parent=None),
                 self.num_experts,
-                num_tasks,
-                "gram_schmidt" if self.method == "moore" else None,
-            ).outputs(views, task)
+                len(view),
+                MIXTURES[self.method],
+                task_weights_init=uniform(len(view)),
+            ).outputs((windows, view), jnp.arange(len(view))[:, None])
             features = outputs.mixed
-        features = nn.tanh(features)
-        if self.shared_head:
-            features = jnp.concatenate([features, nn.one_hot(task, num_tasks)], -1)
-            return Head(self.num_outputs, self.output_scale)(features), outputs
         heads = nn.vmap(Head, variable_axes={"params": 0}, split_rngs={"params": True})
-        return heads(self.num_outputs, self.output_scale)(features), outputs
+        return heads(self.num_outputs)(nn.tanh(features)), outputs

@@ -1,137 +1,118 @@
 """One agent's training run: rollouts, updates and evaluations."""
 
+import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from benchmarks.common.diversity import alignment
-from benchmarks.common.runs import Runs
-from benchmarks.minigrid_ppo import learner
-from benchmarks.minigrid_ppo.environments import (
-    NUM_ACTIONS,
-    SUITES,
-    VIEW,
-    Environments,
-    Policy,
-)
-from benchmarks.minigrid_ppo.networks import Network
+from benchmarks.minigrid_ppo import environments, learner
+from benchmarks.minigrid_ppo.environments import NUM_ACTIONS, Rollout, Table
+from benchmarks.minigrid_ppo.networks import Network, Windows
 from stiefax import experts
 
-NUM_EXPERTS = {"MT3": 2, "MT5": 3, "MT7": 4}
-COPIES = 8
-_TRAINING, _ACTING, _EVALUATING = range(3)
+NUM_EXPERTS = {"MT3": 2, "MT5": 3}
+# The policy is computed for all views, in pieces of this many for each task.
+_PIECE = 128
+# With the network as a static argument, all seeds share one compilation.
+_init, _apply = (jax.jit(x, static_argnums=0) for x in (Network.init, Network.apply))
 
 
 class Settings(NamedTuple):
     suite: str
     method: str
     seed: int
-    shared_head: bool = False
     iterations: int = 100
     steps: int = 2000
     episodes: int = 16
-    evaluate_every: int = 10
 
 
-class Progress(NamedTuple):
-    agent: learner.Agent
-    environments: Environments
-    evaluations: list[dict[str, Any]]
+class Suite:
+    """Several tasks, whose views are numbered together."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        counts = [len(table.views) for table in tables]
+        self._time_limits = [table.time_limit for table in tables]
+        self._first_view = np.cumsum([0, *counts[:-1]])[:, None]
+        self._tables = jax.device_put(list(tables))
+        views = np.concatenate([table.views for table in tables])
+        self.windows = jax.device_put(Windows.of(views))
+        width = -(-max(counts) // _PIECE) * _PIECE
+        numbers = np.stack([np.arange(width) % count for count in counts])
+        self._pieces = np.split(self._first_view + numbers, width // _PIECE, axis=1)
+
+    def policy(self, actor: Network, params: Any) -> np.ndarray:
+        """The logits (task, view, action) for each of a task's own views."""
+        found = [learner.predict(actor, params, self.windows, x) for x in self._pieces]
+        return np.concatenate(found, axis=1)
+
+    def rollout(self, policy: Any, key: Any, steps: int) -> tuple[Rollout, np.ndarray]:
+        """One environment's steps for each task, and the logits that chose them."""
+        keys = jax.random.split(key, len(policy))
+        each = [
+            environments.rollout(*task, steps)
+            for task in zip(self._tables, policy, keys, strict=True)
+        ]
+        rollout = Rollout(*map(np.stack, zip(*each, strict=True)))
+        logits = np.take_along_axis(policy, rollout.view[..., None], axis=1)
+        return rollout._replace(
+            view=rollout.view + self._first_view,
+            next_view=rollout.next_view + self._first_view,
+        ), logits
+
+    def returns(self, policy: Any, key: Any, episodes: int) -> list[float]:
+        keys = jax.random.split(key, len(policy))
+        tasks = zip(self._tables, policy, keys, self._time_limits, strict=True)
+        return [
+            float(environments.mean_return(*task, episodes, limit))
+            for *task, limit in tasks
+        ]
 
 
-def _networks(settings: Settings) -> tuple[Network, Network]:
-    shape = settings.method, NUM_EXPERTS[settings.suite], settings.shared_head
-    return Network(*shape, NUM_ACTIONS, 0.01), Network(*shape, 1, 1.0)
-
-
-def _policy(network: Network, params: Any, random: np.random.Generator) -> Policy:
-    def act(views: np.ndarray) -> np.ndarray:
-        logits = np.asarray(learner.predict(network, params, views))
-        return np.argmax(logits + random.gumbel(size=logits.shape), axis=-1)
-
-    return act
-
-
-def _diversity(network: Network, params: Any, views: np.ndarray) -> dict[str, float]:
-    outputs = jax.jit(network.apply)(params, views)[1]
+def diversity(actor: Network, params: Any, suite: Suite, view: Any) -> dict[str, float]:
+    """Of the actor's raw experts, averaged over tasks. One network has none."""
+    outputs = _apply(actor, params, suite.windows, view)[1]
     if outputs is None:
         return {}
     return {
-        f"{measure.__name__}_{moment}": float(measure(vectors).mean())
-        for moment, vectors in (
-            ("before", outputs.raw),
-            ("after", outputs.orthogonalized),
-        )
-        for measure in (experts.pairwise_cosine, experts.effective_rank)
+        "cosine": float(experts.pairwise_cosine(outputs.raw).mean()),
+        "effective_rank": float(experts.effective_rank(outputs.raw).mean()),
+        "cka": float(np.mean([alignment(task) for task in outputs.raw])),
+        "length": float(np.linalg.norm(outputs.raw, axis=-2).mean()),
     }
 
 
-def final_alignment(settings: Settings, agent: learner.Agent) -> dict[str, float]:
-    """The CKA between the actor's experts on fresh episodes, averaged over tasks."""
-    if settings.method == "single":
-        return {}
-    actor, seed = (
-        _networks(settings)[0],
-        (settings.seed, _EVALUATING, settings.iterations),
-    )
-    policy = _policy(actor, agent.actor.params, np.random.default_rng(seed))
-    views = (
-        Environments(SUITES[settings.suite], COPIES, seed)
-        .rollout(policy, 32)
-        .observation
-    )
-    outputs = jax.jit(actor.apply)(
-        agent.actor.params, views.reshape(len(views), -1, *VIEW)
-    )[1]
+def train(settings: Settings, suite: Suite) -> dict[str, Any]:
+    """Each task's return after each iteration, and the experts' diversity."""
+    began = time.process_time()
+    shape = settings.method, NUM_EXPERTS[settings.suite]
+    actor, critic = Network(*shape, NUM_ACTIONS), Network(*shape, 1)
+    random = np.random.default_rng(settings.seed)
+    actor_key, critic_key, key = jax.random.split(jax.random.key(settings.seed), 3)
+
+    def start(network: Network, key: Any) -> learner.Model:
+        views = np.zeros((len(environments.SUITES[settings.suite]), 1), int)
+        params = _init(network, key, suite.windows, views)
+        return learner.Model(params, learner.OPTIMIZER.init(params))
+
+    agent = learner.Agent(start(actor, actor_key), start(critic, critic_key))
+    policy = suite.policy(actor, agent.actor.params)
+    # Every run's diversity is measured on the same views: those of a random walk.
+    probe = suite.rollout(0 * policy, jax.random.key(0), settings.steps)[0].view[:, ::8]
+    at_start = diversity(actor, agent.actor.params, suite, probe)
+    returns = []
+    for acting, evaluating in jax.random.split(key, (settings.iterations, 2)):
+        rollout, logits = suite.rollout(policy, acting, settings.steps)
+        agent = learner.update(
+            actor, critic, agent, suite.windows, rollout, logits, random
+        )
+        policy = suite.policy(actor, agent.actor.params)
+        returns.append(suite.returns(policy, evaluating, settings.episodes))
     return {
-        f"cka_{moment}": float(np.mean([alignment(task) for task in vectors]))
-        for moment, vectors in (
-            ("before", outputs.raw),
-            ("after", outputs.orthogonalized),
-        )
+        "returns": returns,
+        "diversity_at_start": at_start,
+        "diversity": diversity(actor, agent.actor.params, suite, probe),
+        "processor_seconds": time.process_time() - began,
     }
-
-
-def train(settings: Settings, runs: Runs) -> Progress:
-    """Trains an agent, or goes on with its saved run."""
-    tasks = SUITES[settings.suite]
-    actor, critic = _networks(settings)
-    actor_key, critic_key = jax.random.split(jax.random.key(settings.seed))
-
-    def start() -> Progress:
-        views = np.zeros((len(tasks), 1, *VIEW), np.uint8)
-        models = []
-        for network, key in ((actor, actor_key), (critic, critic_key)):
-            params = jax.jit(network.init)(key, views)
-            models.append(learner.Model(params, learner.OPTIMIZER.init(params)))
-        environments = Environments(tasks, COPIES, (settings.seed, _TRAINING))
-        return Progress(learner.Agent(*models), environments, [])
-
-    def advance(progress: Progress, iteration: int) -> Progress:
-        agent, environments, evaluations = progress
-        random = np.random.default_rng((settings.seed, _ACTING, iteration))
-        policy = _policy(actor, agent.actor.params, random)
-        rollout = environments.rollout(policy, settings.steps // COPIES)
-        agent = learner.update(actor, critic, agent, rollout, random)
-        done = iteration + 1
-        if done % settings.evaluate_every == 0 or done == settings.iterations:
-            seed = settings.seed, _EVALUATING, iteration
-            returns = Environments(tasks, settings.episodes, seed).episode_returns(
-                _policy(actor, agent.actor.params, random)
-            )
-            views = rollout.observation[:, :, 0]
-            evaluation = {
-                "steps": done * settings.steps,
-                "returns": returns.mean(axis=1).tolist(),
-                **_diversity(actor, agent.actor.params, views),
-            }
-            evaluations = [*evaluations, evaluation]
-        return Progress(agent, environments, evaluations)
-
-    def describe(progress: Progress) -> str:
-        latest = progress.evaluations[-1:]
-        return "".join(f"returns {np.round(item['returns'], 2)}" for item in latest)
-
-    label = f"{settings.suite} {settings.method}, seed {settings.seed}"
-    return runs.loop(settings, label, settings.iterations, start, advance, describe)

@@ -29,7 +29,7 @@ pytestmark = pytest.mark.slow
         ("retractions", [], "exponential"),
         ("transformer", [], "cayley_muon, scaled"),
         ("moore_ablation", [], "against plain"),
-        ("moore_minigrid", [], "effective_rank_before"),
+        ("moore_minigrid", [], "effective_rank"),
     ],
 )
 def test_a_quick_run_records_nothing(name, flags, printed, tmp_path, capsys):
