@@ -2,7 +2,8 @@
 
 It compiles for those cards on a machine without any, and reads the compiled program.
 The figures are a compiler's plans, and no timings. On a mesh, every leaf is sharded by
-rows. Memory and traffic are in shares: the bytes of the tree over the devices.
+rows. Memory and traffic are in shares: the bytes of the tree over the devices. A pass
+is one share that a kernel outside the loops reads or writes.
 
 It also counts the products that run in a short step of one leaf, and checks that the
 compiled program gives them the precision that was counted.
@@ -26,7 +27,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import stiefax
 from benchmarks import step as step_benchmark
-from benchmarks.common import cases, contenders, products, report
+from benchmarks.common import cases, contenders, products, report, traffic
 from benchmarks.common.contenders import stepper
 from benchmarks.common.runs import Runs
 
@@ -51,16 +52,25 @@ H100 = {
     "device_memory_size": 84_942_979_072,
     "memory_bandwidth": 3_352_320_000_000,
 }
-OPTIMIZERS = {
+_TRANSFORMATIONS = {
     "cayley_sgd": stiefax.cayley_sgd(0.01, 0.9),
     "cayley_adam": stiefax.cayley_adam(0.1),
     "cayley_muon": stiefax.cayley_muon(0.02),
     "optax.adam": optax.adam(1e-3),
     "optax_muon": optax.contrib.muon(0.02),
 }
+# Each one's `init` and step.
+OPTIMIZERS = {name: (tx.init, stepper(tx)) for name, tx in _TRANSFORMATIONS.items()}
+OPTIMIZERS["pogo_jit"] = contenders.jax_step("pogo_jit", "sgd", 0.01)
 THIN, SQUARE, TRANSFORMER = "300*1024x32", "96*1024x1024", cases.transformer(24, 1024)
 # Each tree, with the numbers of devices to plan it for.
-PLANS = {THIN: [1], SQUARE: [1, 8, 32], TRANSFORMER: [1, 8, 32]}
+PLANS = {
+    "24*3072x80": [1],
+    "24*896x896": [1],
+    THIN: [1],
+    SQUARE: [1, 8, 32],
+    TRANSFORMER: [1, 8, 32],
+}
 COUNTED_SHAPES = {"square": (1024, 1024), "n = 4p": (4096, 1024)}
 COUNTED = [
     ("stiefax", "sgd"),
@@ -93,15 +103,6 @@ def h100s(count: int) -> list[Any]:
     ).devices
 
 
-def _bytes(types: str) -> int:
-    """The size of an HLO result, such as `(f32[8,4]{1,0}, pred[])`."""
-    arrays = re.findall(r"\b[a-z]+(\d*)\[([\d,]*)\]", types)
-    return sum(
-        int(bits or 8) // 8 * math.prod(map(int, filter(None, sizes.split(","))))
-        for bits, sizes in arrays
-    )
-
-
 def read_program(text: str) -> dict[str, int]:
     """Counts in a compiled program. What stands in a loop is counted once.
 
@@ -111,7 +112,7 @@ def read_program(text: str) -> dict[str, int]:
     finished = {name + end for name in _COLLECTIVES.split() for end in ("", "-done")}
     return {
         "received": sum(
-            _bytes(types) for types, name in operations if name in finished
+            traffic.size_of(types) for types, name in operations if name in finished
         ),
         "loops": sum(name in ("while", "conditional") for _, name in operations),
         "kernels": sum(name in ("fusion", "custom-call") for _, name in operations),
@@ -171,20 +172,22 @@ def plan(case: str, name: str, count: int, explicit: bool) -> dict[str, Any]:
         sharding = NamedSharding(mesh, spec)
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
-    tx = OPTIMIZERS[name]
+    init, step = OPTIMIZERS[name]
     params = [jax.ShapeDtypeStruct(shape, "float32") for shape in cases.shapes_of(case)]
-    params, state = jax.tree.map(placed, (params, jax.eval_shape(tx.init, params)))
+    params, state = jax.tree.map(placed, (params, jax.eval_shape(init, params)))
     shardings = jax.tree.map(lambda array: array.sharding, (params, state))
-    step = jax.jit(stepper(tx), donate_argnums=(0, 1), out_shardings=shardings)
+    jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=shardings)
     start = time.perf_counter()
-    compiled: Any = step.lower(params, state, params).compile()
+    compiled: Any = jitted.lower(params, state, params).compile()
     share = sum(4 * leaf.size for leaf in params) / count
-    counts = read_program(compiled.as_text())
+    text = compiled.as_text()
+    counts = read_program(text)
     return {
         "case": case,
         "devices": count,
         "optimizer": name,
         "scratch": compiled.memory_analysis().temp_size_in_bytes / share,
+        "passes": sum(size for _, size in traffic.kernels(text)) / share,
         **counts,
         "received": counts["received"] / share,
         "compile_seconds": time.perf_counter() - start,

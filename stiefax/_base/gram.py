@@ -1,10 +1,12 @@
-"""The Gram error XᴴX − I, computed accurately for matrices with equal entries too.
+"""The Gram error XᴴX − I, computed accurately in whatever order a device adds.
 
 In a sum of random terms the rounding errors mostly cancel. Equal terms all round the
-same way, so a plain product is biased. A correction based on it would move X to where
-the biased product equals I, which is off the manifold.
+same way, and tiny terms vanish beside a large running sum, so a plain product is
+biased. A correction based on it would move X to where the biased product equals I,
+which is off the manifold.
 """
 
+import functools
 import math
 
 import jax
@@ -12,51 +14,69 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from stiefax._base import linalg
+from stiefax._base import dither, linalg
 from stiefax._base.linalg import inner, sym
 
 # A plain sum of this many float32 terms is accurate to 32·2⁻²⁴ = 2e-6 at worst, which
 # is within the promised 5e-6.
 _SHORT_SUM = 32
-
-# Many pairs of integers (c, s) have this sum of squares, and float32 holds it exactly.
-# Each pair gives a plane rotation, times a common gain, whose entries have no rounding
-# error. So an exactly orthonormal matrix, such as the identity, keeps an error of 0.
-_SQUARED_RADIUS = 5**2 * 13 * 17 * 29 * 37
-_UNIT = 2.0**-11
-_GAIN = _SQUARED_RADIUS * _UNIT**2
-_ROTATIONS = _UNIT * np.array(
-    [
-        [[cosine, cosine], [sine, -sine]]
-        for sine in range(math.isqrt(_SQUARED_RADIUS))
-        if (cosine := math.isqrt(_SQUARED_RADIUS - sine**2)) ** 2 + sine**2
-        == _SQUARED_RADIUS
-    ]
-)
+# Rows that are summed plainly before the sum becomes exact. That errs by 4e-7 at worst.
+_PLAIN_ROWS = 8
+# The mean term that the dither adds to the product, in machine epsilons. Its terms
+# then range over dozens of a running sum's roundings, so they round both ways.
+_DITHER_EPSILONS = 24
+# Taking the dither away errs by a third of a machine epsilon for each unit of its
+# squared Frobenius norm. So in a matrix of millions of entries it has to be weaker.
+_MOST_DITHER = 8
 
 
 def error(matrix: Array) -> Array:
-    """XᴴX − I in one n·p² product, to a few machine epsilons near the manifold."""
+    """XᴴX − I in one n·p² product, to a few machine epsilons near the manifold.
+
+    It multiplies out Y = X + uvᴴ for fixed pseudo-random u and v, so that all terms of
+    a sum differ. Then it takes away what they added, which is wvᴴ + vwᴴ with
+    w = Yᴴu − v/2.
+    """
     identity = linalg.identity_like(matrix)
     if matrix.shape[-2] <= _SHORT_SUM:
         return inner(matrix, matrix) - identity
-    mixed = _mix_rows(matrix)
-    # On the diagonal, a product's running sum would lose tiny terms that follow one
-    # near 1. `jnp.sum` adds pairwise, and keeps them.
-    squares = jnp.sum(linalg.squared(mixed), axis=-2, keepdims=True)
-    gram = jnp.where(identity != 0, squares.astype(matrix.dtype), inner(mixed, mixed))
-    return (gram - _GAIN * identity) / _GAIN
+    down, across = _dither(matrix)
+    dithered = matrix + down * across
+    along = _sum_of_rows(down * dithered) - across / 2
+    added = linalg.adjoint(along) * across + linalg.adjoint(across) * along
+    # On the diagonal a running sum nears 1, where each term would add a whole rounding.
+    squares = _sum_of_rows(linalg.squared(dithered)).astype(matrix.dtype)
+    product = inner(dithered, dithered, add=_sum_in_any_order)
+    return jnp.where(identity != 0, squares - 1, product) - added
 
 
-def _mix_rows(matrix: Array) -> Array:
-    """Rotates each pair of rows by its own angle. XᴴX stays, but its terms differ."""
-    pairs = linalg.in_blocks(matrix, 2)
-    rotations = jnp.resize(_ROTATIONS.astype(matrix.dtype), (pairs.shape[-3], 2, 2, 1))
-    cosines, sines = (
-        jax.lax.broadcast_to_rank(rotations[:, i], pairs.ndim) for i in (0, 1)
+def _dither(matrix: Array) -> tuple[Array, Array]:
+    """u, a real column of length 1, and the row vᴴ, whose entries are about 1 at most."""
+    rows, columns = matrix.shape[-2:]
+    wanted = _DITHER_EPSILONS * linalg.epsilon(matrix) * rows * columns
+    length = min(wanted, _MOST_DITHER, columns) ** 0.5
+    down = dither.direction(rows)[:, None]
+    across = length * dither.direction(columns, jnp.iscomplexobj(matrix))[None, :]
+    return (
+        jax.lax.broadcast_to_rank(down.astype(matrix.dtype), matrix.ndim),
+        jax.lax.broadcast_to_rank(across.astype(matrix.dtype), matrix.ndim),
     )
-    mixed = cosines * pairs + sines * jnp.flip(pairs, axis=-2)
-    return mixed.reshape(*matrix.shape[:-2], -1, matrix.shape[-1])
+
+
+def _sum_of_rows(terms: Array) -> Array:
+    rows = jnp.unstack(linalg.in_blocks(terms, _PLAIN_ROWS), axis=-2)
+    blocks = functools.reduce(jnp.add, rows)
+    return jnp.sum(_sum_in_any_order(blocks, axis=-2), axis=-2, keepdims=True)
+
+
+def _sum_in_any_order(terms: Array, axis: int) -> Array:
+    """A sum with one rounding, while its partial sums stay below 4.
+
+    Multiples of the grid add up exactly, and what is left of each term is too small for
+    its rounding to matter.
+    """
+    coarse = _round(terms, 2 * linalg.epsilon(terms))
+    return jnp.sum(coarse, axis) + jnp.sum(terms - coarse, axis)
 
 
 def exact_error(matrix: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 from stiefax._base import matrix_units, xla
 from stiefax._base.matrix_units import Precision
 
-# A running sum of m equal terms can be wrong by m/3 machine epsilons, so a long sum is
-# split into blocks. XLA's CPU kernels keep one running sum for a product of up to three
-# columns, which therefore needs short blocks. Wider products restart their sums every
-# few hundred rows, so for them a block can be long.
+# The error of a running sum grows with its length, so a long sum is split into blocks.
+# XLA's CPU kernels for up to three columns are no slower with short blocks. Wider
+# products get long ones, since each block's result takes p×p entries of memory.
 _NARROW = 3
 _NARROW_BLOCK = 64
 _WIDE_BLOCK = 4096
@@ -73,8 +73,16 @@ def matmul(left: Array, right: Array, precision: Precision = "highest") -> Array
     return xla.matmul(plain, left, right)
 
 
-def inner(left: Array, right: Array, precision: Precision = "highest") -> Array:
-    """leftᴴ·right, for matrices of the same rows. A long sum is taken in blocks."""
+def inner(
+    left: Array,
+    right: Array,
+    precision: Precision = "highest",
+    add: Callable[[Array, int], Array] | None = None,
+) -> Array:
+    """leftᴴ·right, for matrices of the same rows.
+
+    A long sum is taken in blocks, which `add(blocks, axis)` or `jnp.sum` adds up.
+    """
 
     def plain(left: Array, right: Array) -> Array:
         return _product("...ji,...jk->...ik", left, right, precision)
@@ -88,9 +96,8 @@ def inner(left: Array, right: Array, precision: Precision = "highest") -> Array:
         )
     shard = rows // _shards(left)
     block = math.ceil(shard / math.ceil(shard / longest))
-    return jnp.sum(
-        plain(in_blocks(left, block), in_blocks(right, block)), axis=(-4, -3)
-    )
+    blocks = plain(in_blocks(left, block), in_blocks(right, block))
+    return jnp.sum((add or jnp.sum)(blocks, -3), axis=-3)
 
 
 def _shards(matrix: Array) -> int:
@@ -151,8 +158,15 @@ def spectral_bound(hermitian: Array, precision: Precision) -> Array:
     rank one, and the second for a multiple of the identity.
     """
     square = matmul(hermitian, hermitian, precision)
-    one_norm = jnp.max(jnp.sum(jnp.abs(square), axis=-1), axis=-1)
-    return jnp.sqrt(jnp.minimum(norm(square), one_norm))
+    magnitudes = jnp.abs(square)
+    # As one reduction, the two sums take one pass over memory.
+    sums, squares = jax.lax.reduce(
+        (magnitudes, magnitudes**2),
+        (magnitudes.dtype.type(0),) * 2,
+        lambda x, y: (x[0] + y[0], x[1] + y[1]),
+        (square.ndim - 1,),
+    )
+    return jnp.sqrt(jnp.minimum(jnp.sqrt(jnp.sum(squares, -1)), jnp.max(sums, -1)))
 
 
 def largest_entry(matrix: Array) -> Array:

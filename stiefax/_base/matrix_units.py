@@ -61,3 +61,15 @@ def given_roundoff(
 def unit_roundoff(dtype: DTypeLike, precision: Precision) -> ArrayLike:
     """That u itself, which is 0 if the products are exact."""
     return given_roundoff(jnp.finfo(dtype).dtype.type, dtype, precision)
+
+
+def if_rounded(
+    rounded: Callable[[], Any],
+    exact: Callable[[], Any],
+    dtype: DTypeLike,
+    precision: Precision,
+) -> Any:
+    """The first function's result if products round their operands, else the second's."""
+    if (known := _roundoff(dtype, precision)) is not None:
+        return rounded() if known else exact()
+    return jax.lax.platform_dependent(cpu=exact, default=rounded)

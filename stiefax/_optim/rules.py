@@ -17,7 +17,7 @@ from stiefax._base.matrix_units import Precision
 from stiefax._leaves.roles import Role
 from stiefax._optim.states import ScaleByTangentAdamState, TangentMomentumState
 from stiefax._step import muon
-from stiefax._step.tangent import Metric, Tangent, decompose
+from stiefax._step.tangent import Metric, Tangent, decompose, transported
 
 # The distance from X to −X. No step between two points of the manifold is longer, so a
 # longer normal component cannot come from an optimiser that aims at one.
@@ -93,13 +93,13 @@ class Momentum(NamedTuple):
         if self.metric == "canonical":
             gradient = decompose(point, gradient, self.metric, self.precision).vector
 
-        def accumulate(momentum: Array) -> Tangent:
-            summed = gradient + scale(self.decay, momentum)
-            return decompose(point, summed, precision=self.precision)
-
-        momentum = accumulate(state.momentum)
-        direction = accumulate(momentum.vector) if self.nesterov else momentum
-        return Proposal(direction, TangentMomentumState(momentum.vector))
+        summed = gradient + scale(self.decay, state.momentum)
+        direction = decompose(point, summed, precision=self.precision)
+        momentum = transported(point, summed, direction, self.precision)
+        if self.nesterov:
+            ahead = gradient + scale(self.decay, momentum)
+            direction = decompose(point, ahead, precision=self.precision)
+        return Proposal(direction, TangentMomentumState(momentum))
 
 
 class Muon(NamedTuple):
@@ -119,9 +119,14 @@ class Muon(NamedTuple):
         self, point: Array, gradient: Array, state: optax.OptState, _: object
     ) -> Proposal:
         accumulate = Momentum(self.decay, self.nesterov, self.precision)
-        momentum, state, *_ = accumulate(point, gradient, state, None)
-        direction = muon.steepest(point, momentum, self.steps, self.eps, self.precision)
-        return Proposal(direction, state)
+        rest, stretches = muon.without_stretches(point, gradient)
+        momentum, state, *_ = accumulate(point, rest, state, None)
+        # Rounding errors are no direction to follow, nor one to accumulate.
+        kept = ~muon.is_rounding(momentum, stretches)
+        direction = muon.steepest(
+            point, momentum.scaled(kept), self.steps, self.eps, self.precision
+        )
+        return Proposal(direction, TangentMomentumState(scale(kept, state.momentum)))
 
 
 class Adam(NamedTuple):
@@ -141,7 +146,8 @@ class Adam(NamedTuple):
     ) -> Proposal:
         mean, factor, second = self.accumulate(gradient, state.mu, state.nu, count)
         tangent = decompose(point, mean, precision=self.precision)
-        return Proposal(tangent, state._replace(mu=tangent.vector, nu=second), factor)
+        mean = transported(point, mean, tangent, self.precision)
+        return Proposal(tangent, state._replace(mu=mean, nu=second), factor)
 
     def accumulate(
         self, gradient: Array, mean: Array, second: Array, count: Array

@@ -89,7 +89,7 @@ def updates(
     """
     points, given = leafwise.points_and_gradients(params, gradients)
     results = leafwise.map_matrices(
-        _update_of_leaf,
+        _step_of_leaf,
         points,
         given,
         fields.by_leaf(rule.roles, state, points),
@@ -107,7 +107,10 @@ def updates(
         retraction=retraction,
         rate=rate,
     )
-    changes, new_state, new_retraction_state = leafwise.unzip(results, 3)
+    moved, new_state, new_retraction_state = leafwise.unzip(results, 3)
+    # The update leads from the leaf, not from its float32 copy, so the rounding errors
+    # of a half-precision leaf do not add up.
+    changes = {path: moved[path] - linalg.widen(points[path]) for path in points}
     return (
         leafwise.as_updates(changes, gradients, params),
         fields.joined(rule.roles, state, new_state),
@@ -115,7 +118,7 @@ def updates(
     )
 
 
-def _update_of_leaf(
+def _step_of_leaf(
     leaf: Array,
     gradient: Array,
     state: optax.OptState,
@@ -137,9 +140,7 @@ def _update_of_leaf(
         capped=retraction_state.capped + capped.astype(retraction_state.capped.dtype),
         float32_copy=None if retraction_state.float32_copy is None else step.point,
     )
-    # The update leads from the leaf, not from its float32 copy, so the rounding errors
-    # of a half-precision leaf do not add up.
-    return step.point - linalg.widen(leaf), proposal.state, retraction_state
+    return step.point, proposal.state, retraction_state
 
 
 def _propose(

@@ -13,10 +13,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from stiefax._base import linalg
+from stiefax._base import linalg, matrix_units
 from stiefax._base.linalg import norm_at_any_scale
 from stiefax._base.matrix_units import Precision
-from stiefax._step.tangent import Tangent, noise_share
+from stiefax._step.tangent import NORMAL_EPSILONS, Tangent
+
+# Matrix units round the four operands of a projection. This is twice their sum.
+_NORMAL_ROUNDOFFS = 8
 
 
 class Prescaling(NamedTuple):
@@ -45,12 +48,14 @@ def prescale(
     tangent: Tangent, rate: Array, cap: Array, precision: Precision
 ) -> Prescaling:
     tangent = jax.lax.stop_gradient(tangent)
-    length = norm_at_any_scale(tangent.vector)
+    length = tangent.length()
     is_square = linalg.is_square(tangent.vector)
     normal = jnp.zeros_like(length) if is_square else norm_at_any_scale(tangent.normal)
     # A tangent vector below its own rounding error is treated as that long. Otherwise
     # the prescaling would magnify the error into a step.
-    rounding = noise_share(tangent.vector, precision) * normal
+    roundoff = matrix_units.unit_roundoff(tangent.vector.dtype, precision)
+    share = NORMAL_EPSILONS * linalg.epsilon(length) + _NORMAL_ROUNDOFFS * roundoff
+    rounding = share * normal
     # With p singular values, the size lies between ‖D‖_F/p^¼ and ‖D‖_F.
     least = jnp.maximum(length / tangent.skew.shape[-1] ** 0.25, rounding)
     greatest = jnp.maximum(length, rounding)

@@ -16,10 +16,11 @@ from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
 from stiefax._base import linalg
-from stiefax._base.linalg import adjoint, inner, matmul, scale
+from stiefax._base.dither import inner, matmul
+from stiefax._base.linalg import adjoint, scale
 from stiefax._base.matrix_units import Precision
 from stiefax._step import tangent
-from stiefax._step.tangent import Tangent, decompose
+from stiefax._step.tangent import NORMAL_EPSILONS, Tangent, decompose
 
 # Row (a, b, c) is the polynomial ax + bx³ + cx⁵ whose minimum over [least, 1.05] is
 # highest while its maximum stays at 1, found by a linear program. The margin above 1
@@ -39,6 +40,26 @@ _QUINTICS = np.array(
 _SHIFT_EPSILONS = 1024
 
 
+def without_stretches(point: Array, gradient: Array) -> tuple[Array, Array]:
+    """Takes from each column of the gradient the real multiple of X's that it holds.
+
+    That part is normal, and includes all of a weight decay. Removed entry by entry, it
+    meets no rounded product, whose error Muon would magnify into a whole step.
+
+    Returns:
+      The rest of the gradient, and the norm of what was taken.
+    """
+    stretches = jnp.sum(jnp.real(jnp.conj(point) * gradient), axis=-2, keepdims=True)
+    rest = gradient - point * stretches.astype(point.dtype)
+    return rest, linalg.norm_at_any_scale(stretches)
+
+
+def is_rounding(momentum: Tangent, stretches: Array) -> Array:
+    """Whether removing the normal component may have left all of this tangent vector."""
+    normal = linalg.norm_at_any_scale(momentum.normal) + stretches
+    return momentum.length() <= NORMAL_EPSILONS * linalg.epsilon(normal) * normal
+
+
 def steepest(
     point: Array,
     momentum: Tangent,
@@ -48,19 +69,14 @@ def steepest(
 ) -> Tangent:
     """The tangent vector of spectral norm 1 that is best aligned with the momentum."""
     # The iteration needs singular values of at most 1, and ‖K‖_F ≤ ‖M‖_F.
-    is_square = linalg.is_square(point)
-    length = linalg.norm_at_any_scale(momentum.skew if is_square else momentum.vector)
+    length = momentum.length()
     # Below this, entries that matter underflow, and the length is no longer a bound.
     limits = jnp.finfo(length.dtype)
     eps = jnp.maximum(linalg.real_scalar(eps, point), limits.tiny / limits.eps)
-    # The rounding error of a removed normal component is no direction to follow.
-    normal = linalg.norm_at_any_scale(momentum.normal)
-    is_rounding = length <= tangent.noise_share(point, precision) * normal
-    unit = jnp.where(is_rounding, 0, 1 / jnp.where(is_rounding, 1, length + eps))
-    momentum = momentum.scaled(unit)
+    momentum = momentum.scaled(1 / (length + eps))
 
     rows, columns = point.shape[-2:]
-    if is_square:
+    if rows == columns:
         skew = _sign(momentum.skew, steps, precision)
         return Tangent(matmul(point, skew, precision), skew, linalg.sym(skew))
     if rows < 2 * columns:
@@ -98,7 +114,7 @@ def _in_subspace(
 def _cholesky_factor(matrix: Array, precision: Precision) -> tuple[Array, Array]:
     """The R of QR and its inverse, as if tiny rows had been added to give full rank."""
     # Matrix units sum in float32, so this is the Gram matrix of the rounded operand.
-    gram = inner(matrix, matrix, precision)
+    gram = linalg.inner(matrix, matrix, precision)
     identity = jnp.broadcast_to(linalg.identity_like(gram), gram.shape)
     shift = _SHIFT_EPSILONS * linalg.epsilon(gram)
     triangle = adjoint(jnp.linalg.cholesky(gram + shift * identity))
@@ -106,17 +122,20 @@ def _cholesky_factor(matrix: Array, precision: Precision) -> tuple[Array, Array]
 
 
 def _sign(generator: Array, steps: int | Array, precision: Precision) -> Array:
-    """Takes a skew matrix's singular values from (0, 1] towards 1."""
+    """Takes a skew matrix's singular values from (0, 1] towards 1.
+
+    Any skew result will do for a step, so these products need no dither.
+    """
     quintics = jnp.asarray(_QUINTICS, linalg.real_dtype(generator.dtype))
 
     def advance(index: Array, matrix: Array) -> Array:
         row = jnp.maximum(index - steps + len(quintics), 0)
         linear, cubic, quintic = quintics[row]
         # For a skew matrix, the square has the eigenvalues −x².
-        square = matmul(matrix, matrix, precision)
-        factor = scale(quintic, matmul(square, square, precision))
+        square = linalg.matmul(matrix, matrix, precision)
+        factor = scale(quintic, linalg.matmul(square, square, precision))
         factor -= scale(cubic, square)
-        matrix = scale(linear, matrix) + matmul(matrix, factor, precision)
+        matrix = scale(linear, matrix) + linalg.matmul(matrix, factor, precision)
         # Rounding would otherwise add real eigenvalues, which grow without bound.
         return linalg.skew(matrix)
 

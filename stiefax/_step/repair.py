@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 
 from stiefax._base import gram, linalg, matrix_units
-from stiefax._base.linalg import adjoint, inner, matmul, norm, scale
+from stiefax._base.dither import inner, matmul
+from stiefax._base.linalg import adjoint, norm, scale
 from stiefax._base.matrix_units import Precision
 from stiefax._step import orthogonalize
 

@@ -7,17 +7,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from stiefax._base import linalg, matrix_units
-from stiefax._base.linalg import inner, matmul
+from stiefax._base import linalg, matrix_units, xla
+from stiefax._base.dither import inner, matmul
 from stiefax._base.matrix_units import Precision
 
 Metric = Literal["euclidean", "canonical"]
 
 # Subtracting the normal component leaves its rounding error in the tangent vector. Two
 # products and a subtraction cost a few machine epsilons each, and this bounds the sum.
-_NORMAL_EPSILONS = 16
-# Matrix units also round the four operands of those products. This is twice their sum.
-_NORMAL_ROUNDOFFS = 8
+NORMAL_EPSILONS = 16
 
 
 class Tangent(NamedTuple):
@@ -38,6 +36,11 @@ class Tangent(NamedTuple):
         """The parts of factor·Z, for one factor or one for each matrix."""
         return jax.tree.map(lambda part: linalg.scale(factor, part), self)
 
+    def length(self) -> Array:
+        """‖π(Z)‖_F. For a square matrix that is ‖A‖_F, which needs no product."""
+        is_square = linalg.is_square(self.vector)
+        return linalg.norm_at_any_scale(self.skew if is_square else self.vector)
+
 
 def decompose(
     point: Array,
@@ -47,8 +50,8 @@ def decompose(
 ) -> Tangent:
     """The tangent vector WX, where W is the metric's skew generator of a direction."""
     coordinates = inner(point, direction, precision)
-    skew, normal = linalg.skew(coordinates), linalg.sym(coordinates)
-    removed = normal
+    skew = linalg.skew(coordinates)
+    normal = removed = coordinates - skew
     if metric == "canonical":
         skew, removed = 2 * skew, linalg.adjoint(coordinates)
     if linalg.is_square(point):
@@ -66,10 +69,25 @@ def complement(
     return tangent.vector - matmul(point, tangent.skew, precision)
 
 
-def noise_share(point: Array, precision: Precision) -> ArrayLike:
-    """A projection's rounding error at most, over the normal component's norm."""
-    roundoff = matrix_units.unit_roundoff(point.dtype, precision)
-    return _NORMAL_EPSILONS * linalg.epsilon(point) + _NORMAL_ROUNDOFFS * roundoff
+def transported(
+    point: Array, direction: Array, tangent: Tangent, precision: Precision
+) -> Array:
+    """π(Z) for a momentum to store, given Z and its decomposition.
+
+    All of a square matrix's XA has passed through rounded products, and that loss would
+    compound from step to step. Z − X·sym(XᴴZ) rounds only the small part it removes.
+    """
+    if not linalg.is_square(point):
+        return tangent.vector
+
+    def subtracted() -> Array:
+        # Finished now, it holds one array until the step's end instead of two.
+        normal = linalg.matmul(point, tangent.normal, precision)
+        return xla.computed_once(direction - normal)
+
+    return matrix_units.if_rounded(
+        subtracted, lambda: tangent.vector, point.dtype, precision
+    )
 
 
 def project(point: Array, direction: Array) -> Array:

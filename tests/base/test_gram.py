@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from benchmarks.common import imitation
 from stiefax._base import gram
 from tests import oracle
 from tests.helpers import assert_close
@@ -23,5 +24,13 @@ def test_equal_entries_bias_neither_gram_matrix(shape):
         assert_close(exact_error(point), expected, np.finfo("float32").eps / 4)
 
 
-def test_an_identity_has_no_error():
-    assert not gram.error(jax.numpy.eye(1000, 40)).any()
+@pytest.mark.parametrize("shape", [(4096, 48), (8192, 4), (100_000, 4)], ids=str)
+@pytest.mark.optimized
+@pytest.mark.slow(keep=1)
+def test_a_running_sum_does_not_lose_the_small_terms(shape):
+    with imitation.accelerator("float32", ordered_sums=True):
+        error = jax.jit(gram.error)
+        for weight in (0, *np.geomspace(1e-5, 1e-2, 13)):
+            point = oracle.polar(np.eye(*shape) + weight).astype("float32")
+            expected = oracle.wide(point).T @ oracle.wide(point) - np.eye(shape[1])
+            assert np.linalg.norm(error(point) - expected, 2) <= 2.5e-6

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks import accelerator, convergence, gpu_plan, moore_ablation, step
-from benchmarks.common import contenders, diversity, report
+from benchmarks.common import contenders, diversity, report, traffic
 from benchmarks.common.errors import spectral_error
 from benchmarks.common.runs import Runs, code_digest
 from tests import oracle
@@ -26,7 +26,9 @@ pytestmark = pytest.mark.slow
         ("convergence", [], "Procrustes"),
         ("hints", [], "runtime_index"),
         ("iterations", [], "with repair"),
+        ("overhead", [], "transformer"),
         ("retractions", [], "exponential"),
+        ("worst_error", [], "The worst error is"),
         ("transformer", [], "cayley_muon, scaled"),
         ("moore_ablation", [], "against plain"),
         ("moore_minigrid", [], "effective_rank"),
@@ -63,6 +65,7 @@ def test_the_accelerator_command_records_a_failure(monkeypatch, tmp_path):
     (tmp_path / "test_two.py").write_text("def test_good(): pass\ndef test_bad(): 1/0")
     monkeypatch.setattr(accelerator, "TESTS", [tmp_path / "test_two.py"])
     monkeypatch.setattr(accelerator, "run_step", lambda *_: [])
+    monkeypatch.setattr(accelerator, "run_search", lambda *_: {"holds": True})
     with pytest.raises(SystemExit, match="failed"):
         accelerator.main(["--cpu", "--output", str(tmp_path)])
     found = json.loads((tmp_path / "accelerator.json").read_text())
@@ -72,6 +75,13 @@ def test_the_accelerator_command_records_a_failure(monkeypatch, tmp_path):
         "ran": 2,
         "failures": ["test_bad"],
     }
+
+
+def test_the_accelerator_command_searches_in_the_devices_own_arithmetic(tmp_path):
+    flags = "--optimizers sgd --widths 64 --units own"
+    found = accelerator.run_search("cpu", flags, tmp_path)
+    assert [row["form"] for row in found["rows"]] == ["square", "tall", "complex"]
+    assert found["holds"] and 0 < found["worst"] <= 5e-6
 
 
 def test_the_accelerator_command_times_all_four(tmp_path):
@@ -178,6 +188,21 @@ def test_a_compiled_program_is_counted():
       ROOT %sum = f32[8,4]{1,0} fusion(%done), kind=kLoop
     """
     assert gpu_plan.read_program(program) == {"received": 135, "loops": 1, "kernels": 1}
+
+
+def test_a_fusion_reads_only_the_slices_that_it_takes():
+    program = """
+%fused (p: f32[8,4]) -> f32[2,4] {
+  %p = f32[8,4]{1,0} parameter(0)
+  ROOT %part = f32[2,4]{1,0} slice(%p), slice={[0:2], [0:4]}
+}
+ENTRY %main (x: f32[8,4]) -> f32[2,2] {
+  %x = f32[8,4]{1,0} parameter(0)
+  %top = f32[2,4]{1,0} fusion(%x), kind=kLoop, calls=%fused
+  ROOT %gram = f32[2,2]{1,0} custom-call(%top, %top), custom_call_target="gemm"
+}
+"""
+    assert dict(traffic.kernels(program)) == {"%top": 32 + 32, "%gram": 32 + 16}
 
 
 def test_planned_products_are_read_with_their_precision():

@@ -12,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import sklearn.datasets
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import stiefax
 import stiefax.linen
+from benchmarks.common import imitation
 from stiefax import demo
 from stiefax._base import linalg
 from tests import oracle
@@ -28,44 +30,27 @@ from tests.step.test_structured import pattern
 pytestmark = pytest.mark.optimized
 
 
-def truncated(values):
-    """Some of a GPU's kernels drop the bits that TF32 lacks. That is the worse case."""
-    bits = jax.lax.bitcast_convert_type(values, jnp.uint32) & np.uint32(0xFFFFE000)
-    return jax.lax.bitcast_convert_type(bits, jnp.float32)
+def measured_roundoff():
+    """The u of the device's own products, which is 0 on a card without TF32."""
+    values = 1 + np.random.default_rng(0).random((256, 256), np.float32)
+    rounded = jnp.matmul(values, np.eye(256, dtype="float32"))
+    largest = float(np.abs(rounded - values).max())
+    return largest and 2 ** np.ceil(np.log2(largest))
 
 
-# JAX's setting, the unit roundoff, and how an operand is rounded.
-UNITS = {
-    "bfloat16": ("bfloat16", 2**-8, lambda x: jax.lax.reduce_precision(x, 8, 7)),
-    "tf32": ("tensorfloat32", 2**-10, truncated),
-}
-
-
-@pytest.fixture(params=UNITS)
-def roundoff(request, monkeypatch):
-    setting, unit, rounded = UNITS[request.param]
-    if jax.default_backend() != "cpu":
-        if request.param != "bfloat16":
-            pytest.skip("an accelerator has one default")
-        yield unit
-        return
-    exact = linalg._product
-
-    def operand(values):
-        if jnp.iscomplexobj(values):
-            return jax.lax.complex(rounded(values.real), rounded(values.imag))
-        return rounded(values)
-
-    def product(axes, left, right, precision):
-        if precision == "mixed":
-            left, right = operand(left), operand(right)
-        return exact(axes, left, right, "highest")
-
-    jax.clear_caches()
-    monkeypatch.setattr(linalg, "_product", product)
-    with jax.default_matmul_precision(setting):
-        yield unit
-    jax.clear_caches()
+@pytest.fixture(params=["bfloat16", "tf32"])
+def roundoff(request):
+    if request.param == "a card without TF32":
+        # The library then allows for a rounding that does not happen.
+        with jax.default_matmul_precision("tensorfloat32"):
+            yield measured_roundoff()
+    elif jax.default_backend() == "cpu":
+        with imitation.accelerator(request.param) as unit:
+            yield unit
+    elif request.param == "bfloat16":
+        yield measured_roundoff()
+    else:
+        pytest.skip("an accelerator has one default")
 
 
 def chained(kind):
@@ -136,6 +121,9 @@ def test_a_run_of_30_000_steps(shape, roundoff):
 
 
 @pytest.mark.parametrize("shape", [(96, 12), (24, 24)], ids=str)
+@pytest.mark.parametrize(
+    "roundoff", ["bfloat16", "tf32", "a card without TF32"], indirect=True
+)
 @pytest.mark.slow(keep=1)
 def test_the_step_is_cayleys_but_for_rounding(shape, roundoff):
     point = oracle.point(shape)
@@ -149,7 +137,10 @@ def test_the_step_is_cayleys_but_for_rounding(shape, roundoff):
         step = oracle.step(point, size)
         dense = oracle.retract(point, -step)
         gap = np.linalg.norm(steps["mixed"](point, step)[0] - dense, 2)
-        assert 1e-5 * size < gap <= 3 * roundoff * size
+        if roundoff:
+            assert 1e-5 * size < gap <= 3 * roundoff * size
+        else:
+            assert_close(steps["mixed"](point, step)[0], dense)
         assert_close(steps["highest"](point, step)[0], dense)
 
 
@@ -202,6 +193,53 @@ def test_pca_converges(name, peak, roundoff):
     found = oracle.wide(run(tx, oracle.point((64, 8)), gradient, 600)[0])
     gap = values[:8].sum() - np.trace(found.T @ covariance @ found)
     assert gap <= 1e-4 * values[:8].sum()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.slow(keep=1)
+def test_muon_without_momentum_reaches_the_optimum(dtype, roundoff):
+    digits = sklearn.datasets.load_digits().data
+    if dtype == "complex64":
+        digits = digits * np.exp(1j * np.arange(64))
+    moments = oracle.adjoint(digits) @ digits
+    moments /= np.linalg.norm(moments, 2)
+
+    def gradient(point, _):
+        return -2 * linalg.matmul(moments.astype(dtype), point)
+
+    tx = stiefax.cayley_muon(optax.linear_schedule(0.1, 0, 300), momentum=0)
+    found = oracle.polar(run(tx, oracle.point((64, 8), dtype), gradient, 300)[0])
+    best = np.linalg.eigvalsh(moments)[-8:].sum()
+    assert best - np.vdot(found, moments @ found).real <= 3e-5 * best
+
+
+@pytest.mark.parametrize("shape", [(64, 8), (24, 24)], ids=str)
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.slow(keep=1)
+def test_weight_decay_alone_does_not_move_muon(shape, dtype, roundoff):
+    start = oracle.point(shape, dtype)
+    for momentum in (0, 0.95):
+        tx = stiefax.cayley_muon(0.1, momentum)
+        assert_close(run(tx, start, lambda point, _: 0.1 * point, 50)[0], start, 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(96, 96), (96, 24)], ids=str)
+@pytest.mark.parametrize("decay", [0.99, 0.999])
+@pytest.mark.slow(keep=1)
+def test_a_long_momentum_is_not_worn_away(shape, decay, roundoff):
+    point, gradient, steps = (
+        oracle.point(shape),
+        oracle.normal(shape),
+        int(6 / (1 - decay)),
+    )
+    tx = stiefax.tangent_momentum(decay)
+
+    def accumulate(_, state):
+        return tx.update(gradient, state, point)[1]
+
+    state = jax.lax.fori_loop(0, steps, accumulate, tx.init(point))
+    exact = oracle.project(point, gradient) * (1 - decay**steps) / (1 - decay)
+    assert np.linalg.norm(state.momentum - exact) <= 0.01 * np.linalg.norm(exact)
 
 
 @pytest.mark.slow

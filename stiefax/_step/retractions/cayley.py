@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from stiefax._base import linalg
-from stiefax._base.linalg import inner, matmul
+from stiefax._base.dither import inner, matmul
 from stiefax._base.matrix_units import Precision
 from stiefax._step import series, tangent
 from stiefax._step.tangent import Tangent
@@ -34,7 +34,10 @@ def displacement(
     # DᴴD = AᴴA + BᴴB = C − A².
     complement_gram = gram_error + matmul(step.skew, step.skew, precision)
     total = series.geometric(step.skew / 2 - complement_gram / 4, precision)
-    of_point = (complement_gram + matmul(complement_gram, total, precision)) / -2
+    # For a Hermitian C this is C·E. Written so, it shares no right operand with D·E
+    # below, for which a GPU's compiler would copy D and C into one array.
+    product = linalg.adjoint(inner(total, complement_gram, precision))
+    of_point = (complement_gram + product) / -2
     change = matmul(step.vector, total, precision) + matmul(point, of_point, precision)
     return step.vector + change
 
