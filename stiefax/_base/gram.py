@@ -11,7 +11,6 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from stiefax._base import dither, linalg
@@ -51,7 +50,7 @@ def error(matrix: Array) -> Array:
 
 
 def _dither(matrix: Array) -> tuple[Array, Array]:
-    """u, a real column of length 1, and the row vᴴ, whose entries are about 1 at most."""
+    """The real unit column u, and the row vᴴ, whose entries are about 1 at most."""
     rows, columns = matrix.shape[-2:]
     wanted = _DITHER_EPSILONS * linalg.epsilon(matrix) * rows * columns
     length = min(wanted, _MOST_DITHER, columns) ** 0.5

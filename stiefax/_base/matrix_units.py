@@ -69,7 +69,7 @@ def if_rounded(
     dtype: DTypeLike,
     precision: Precision,
 ) -> Any:
-    """The first function's result if products round their operands, else the second's."""
+    """Calls `rounded` if products round their operands, and otherwise `exact`."""
     if (known := _roundoff(dtype, precision)) is not None:
         return rounded() if known else exact()
     return jax.lax.platform_dependent(cpu=exact, default=rounded)

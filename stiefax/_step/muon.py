@@ -55,7 +55,7 @@ def without_stretches(point: Array, gradient: Array) -> tuple[Array, Array]:
 
 
 def is_rounding(momentum: Tangent, stretches: Array) -> Array:
-    """Whether removing the normal component may have left all of this tangent vector."""
+    """Whether this tangent vector may be only the rounding of a normal component."""
     normal = linalg.norm_at_any_scale(momentum.normal) + stretches
     return momentum.length() <= NORMAL_EPSILONS * linalg.epsilon(normal) * normal
 
