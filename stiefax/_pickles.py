@@ -2,9 +2,9 @@
 
 import sys
 
-from stiefax._solver import iteration, memory
+from stiefax._solver import memory
 
 # The first release's modules. The package itself exports what pickles took from them.
 for _name in "constrain diagnostics layout optimizers orthogonalize transforms".split():
     sys.modules[f"stiefax._{_name}"] = sys.modules["stiefax"]
-iteration.Memory = memory.Memory  # type: ignore[attr-defined]
+sys.modules["stiefax._solver.iteration"] = memory

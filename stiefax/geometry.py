@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from stiefax._base import checks, leaf_checks, linalg, trees
+from stiefax._base import whitening as whitened
 from stiefax._base.linalg import adjoint, inner, matmul
 from stiefax._leaves import leafwise
 from stiefax._step import tangent
@@ -26,6 +27,7 @@ __all__ = [
     "skew",
     "skew_generator",
     "sym",
+    "whitening",
 ]
 
 
@@ -117,6 +119,36 @@ def retract(
     if iterations is not None:
         checks.iterations(iterations)
     return _on_matrices(_retract, point, step, iterations=iterations)
+
+
+def whitening(gram: ArrayLike, *, rank: int | None = None) -> Array:
+    """An n×r matrix T with TᴴBT = I. For an orthonormal Y, X = TY then has XᴴBX = I.
+
+    It scales B's diagonal to 1, so that units do not matter, and keeps the leading
+    directions. A feature whose deviation is below 16 machine epsilons of the largest
+    counts as constant. It can be differentiated, at equal eigenvalues too.
+
+    Args:
+      gram: B, which is Hermitian and positive semidefinite, such as a covariance. Any
+        other is refused, or gives NaN under `jit`.
+      rank: r. `None` keeps every direction that the dtype resolves, and cannot be used
+        under `jit`. More than those is refused, or gives NaN under `jit`.
+
+    Examples:
+      >>> import jax.numpy as jnp, stiefax
+      >>> print(abs(stiefax.geometry.whitening(jnp.diag(jnp.array([4.0, 0.0])))).T)
+      [[0.5 0. ]]
+    """
+    gram = _square(gram)
+    if rank is not None:
+        checks.count("rank", rank)
+    if gram.ndim > 2 or linalg.is_half(gram.dtype) or (rank or 1) > len(gram):
+        raise ValueError(
+            f"{trees.describe('gram', gram)} and dtype {gram.dtype}, with rank={rank}. "
+            "Give one matrix of at least 32 bits, and a rank up to its size. For a "
+            "batch, use jax.vmap."
+        )
+    return whitened.whitening(gram, rank)
 
 
 def _retract(point: Array, step: Array, iterations: int | None) -> Array:

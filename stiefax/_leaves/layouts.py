@@ -219,11 +219,19 @@ def resolve(path: str, leaf: Any, layout: LayoutLike) -> ResolvedLayout:
         rows = tuple(axis for axis in axes if axis not in batch)
         return ResolvedLayout(tuple(leaf.shape), batch, rows, columns=())
     if layout is True and rank > 2:
-        conv, stack = resolve(path, leaf, "conv"), resolve(path, leaf, "stack")
+        readings: dict[str, LayoutLike] = {'"conv"': "conv", '"stack"': "stack"}
+        if rank > 3:
+            # A kernel that was scanned over layers, with its heads last or first.
+            for columns in ((-2, -1), -1):
+                written = f"stiefax.Layout(batch=0, columns={columns})"
+                readings[written] = Layout(batch=0, columns=columns)
+        offers = ", ".join(
+            f"{written} for {resolve(path, leaf, reading).describe()}"
+            for written, reading in readings.items()
+        )
         raise ValueError(
             f"{trees.describe(path, leaf)}, which can be read as a matrix in more "
-            f'than one way. Give it a layout: "conv" for {conv.describe()}, "stack" '
-            f"for {stack.describe()}, or stiefax.Layout(...)."
+            f"than one way. Give it a layout: {offers}, or another stiefax.Layout."
         )
     if not isinstance(layout, Layout):
         layout = Layout(batch=range(rank - 2) if layout == "stack" else ())
@@ -249,4 +257,10 @@ def resolve(path: str, leaf: Any, layout: LayoutLike) -> ResolvedLayout:
         if not is_rotation or (height == width and leaf.dtype.kind != "c"):
             return resolved._replace(scale=float(scale), is_rotation=is_rotation)
         problem = "needs real square matrices for a rotation. Drop the determinant"
+        if rank > 2 and leaf.shape[-2] == leaf.shape[-1] and leaf.dtype.kind != "c":
+            stacked = 0 if rank == 3 else tuple(range(rank - 2))
+            problem = (
+                f"reads it as {resolved.describe()}, and a rotation is square. For a "
+                f"stack of rotations, write stiefax.Layout(batch={stacked}, determinant=1)"
+            )
     raise ValueError(f"{trees.describe(path, leaf)}, but {layout} {problem}.")

@@ -10,15 +10,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from stiefax._solver import vectors
 from stiefax._solver.model import Model
 from stiefax._solver.vectors import Vector
 
 # In exact arithmetic they end after as many products as there are unknowns. SciPy
-# allows ten times that for rounding. The cap bounds the cost of one step, and still
-# resolves condition numbers up to about 1e6 in float64.
-_PRODUCTS_PER_UNKNOWN, _MOST_PRODUCTS = 10, 10_000
+# allows ten times that for rounding.
+_PRODUCTS_PER_UNKNOWN = 10
 
 
 class Iterate(NamedTuple):
@@ -52,7 +52,10 @@ class Iterate(NamedTuple):
 
 
 def solve(
-    model: Model, right: Vector, radius: Array, is_enough: Callable[[Iterate], Array]
+    model: Model,
+    right: Vector,
+    radius: ArrayLike,
+    is_enough: Callable[[Iterate], Array],
 ) -> Iterate:
     """Iterates for the right-hand side b, until `is_enough` or a curvature ≤ 0."""
 
@@ -95,7 +98,7 @@ def solve(
         return (state.curvature > 0) & ~is_enough(state) & (state.products < most)
 
     unknowns = sum(stack.size * (1 + jnp.iscomplexobj(stack)) for stack in right)
-    most = min(_PRODUCTS_PER_UNKNOWN * unknowns, _MOST_PRODUCTS)
+    most = min(_PRODUCTS_PER_UNKNOWN * unknowns, jnp.iinfo(jnp.int32).max)
     zeros, norm = vectors.times(0, right), vectors.norm(right)
     zero, one = jnp.zeros_like(norm), jnp.ones_like(norm)
     start = Iterate(

@@ -15,9 +15,11 @@ from stiefax._leaves import leafwise, parts
 from stiefax._leaves.masks import Mask
 from stiefax._leaves.roles import Role
 from stiefax._optim import states
-from stiefax._solver import iteration, memory, problem, vectors
-from stiefax._solver.memory import Memory, Stage
+from stiefax._solver import challenges, memory, problem, quasi_newton, vectors
+from stiefax._solver.memory import Memory, Stage, State
 from stiefax._solver.problem import Position, Problem
+from stiefax._solver.progress import Limits, Progress
+from stiefax._solver.solution import Status
 from stiefax._solver.unknowns import Unknowns
 from stiefax._solver.vectors import Vector
 from stiefax._step import repair
@@ -115,14 +117,13 @@ def cayley_lbfgs(
         point = unknowns.to_vector(params, parts.POINTS)
         gradient: Any = unknowns.to_vector(updates, parts.GRADIENTS)
         gradient = optax.tree.cast_like(gradient, point)
-        here = Position(point, jnp.asarray(value, problem.real_dtype(point)), gradient)
+        value = jnp.asarray(value, problem.real_dtype(point))
 
         with jax.default_matmul_precision("highest"):
             posed = problem.pose(unknowns, point, loss, preconditioner=preconditioner)
             stored = _convert(state.memory, unknowns.stack)
-            change, there, stored = _update(posed, here, stored)
-        conjugated: Any = optax.tree.conj(there.gradient)
-        grad = unknowns.to_tree(conjugated, parts.GRADIENTS)
+            change, there, stored = _update(posed, point, value, gradient, stored)
+        grad = unknowns.to_tree(vectors.conjugate(there.gradient), parts.GRADIENTS)
         return unknowns.to_tree(change, parts.POINTS), CayleyLBFGSState(
             there.value,
             trees.rebuild(state.grad, trees.by_path(grad)),
@@ -148,10 +149,17 @@ def _convert(stored: Memory, convert: Callable[[Any, int], Any]) -> Memory:
 
 @jax.jit
 def _update(
-    posed: Problem, here: Position, stored: Memory
+    posed: Problem, point: Vector, value: Array, gradient: Vector, stored: Memory
 ) -> tuple[Vector, Position, Memory]:
-    tangent = posed.project(here.point, here.gradient)
-    there, _, state = iteration.advance(posed, here, tangent, stored.opened())
+    here = Position(point, value, gradient, posed.project(point, gradient))
+    start = Progress(here, _reopened(stored, here), jnp.int32(0), None)
+    end, status = challenges.solve(posed, start, Limits(), 1, tries_signs=False)
+    # A challenge that has failed, or has moved the point, leaves it unconverged.
+    has_moved = end.here.value != value
+    state = end.state.entering(
+        jnp.where(has_moved, Stage.LBFGS, Stage.STALLED),
+        end.state.has_ended & (has_moved | (status != Status.CONVERGED)),
+    )
 
     # What was known at a point off the manifold is of no use on it.
     roles = Role.MATRIX, Role.NUMBER
@@ -161,11 +169,22 @@ def _update(
     unevaluated = here._replace(point=point, value=jnp.full_like(here.value, jnp.inf))
     empty = memory.empty(point, len(stored.pairs.weights_memory))
     is_off = jnp.any(jnp.array([jnp.any(each) for each in disturbed.values()]))
-    there, state = optax.tree.where(is_off, (unevaluated, empty), (there, state))  # type: ignore[misc, str-unpack, assignment]
+    there, state = vectors.where(is_off, (unevaluated, empty), (end.here, state))
 
     # Adding 0·gradient shows a NaN in its own matrix, as the other optimisers do.
-    change = vectors.add(vectors.add(there.point, -1, here.point), 0, tangent)
+    change = vectors.add(vectors.add(there.point, -1, here.point), 0, here.tangent)
     return change, there, state.stored()
+
+
+def _reopened(stored: Memory, here: Position) -> State:
+    """A solve that has ended starts again if the point or the loss has changed."""
+    state, pairs = stored.opened(), stored.pairs
+    has_changed = vectors.norm(vectors.add(here.point, -1, pairs.params)) > 0
+    has_changed |= vectors.norm(here.tangent) > 2 * state.unit * vectors.norm(
+        pairs.updates
+    )
+    state = state.entering(Stage.LBFGS, state.has_ended & has_changed)
+    return quasi_newton.remember(state, here)
 
 
 def _restore(point: Array) -> tuple[Array, Array]:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from stiefax._solver import vectors
@@ -83,11 +82,11 @@ def search(
         decreased &= new.rise <= state.near.rise + noise
         is_flat = jnp.abs(new.slope) <= -_CURVATURE * slope
         is_near = decreased & (new.slope < 0)
-        near, far = optax.tree.where(is_near, (new, state.far), (state.near, new))  # type: ignore[misc, str-unpack]
+        near, far = vectors.where(is_near, (new, state.far), (state.near, new))
         return _Search(
             near,
             far,
-            optax.tree.where(decreased, there, state.best),  # type: ignore[arg-type]
+            vectors.where(decreased, there, state.best),
             jnp.where(decreased, new.distance, state.best_distance),
             jnp.minimum(_next_distance(near, far, noise), longest),
             state.trials + 1,

@@ -1,4 +1,4 @@
-"""What one iteration leaves for the next, and the form in which that is stored."""
+"""What one step leaves for the next, and the form in which that is stored."""
 
 import enum
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from stiefax._solver.problem import real_dtype
 
@@ -53,13 +54,12 @@ class State(NamedTuple):
     def has_ended(self) -> Array:
         return (self.stage == Stage.CONVERGED) | (self.stage == Stage.STALLED)
 
-    def entering(self, stage: Array) -> "State":
-        """The state in this stage. A new one counts afresh, from the widest radius."""
-        is_new = stage != self.stage
+    def entering(self, stage: ArrayLike, when: ArrayLike = True) -> "State":
+        """The state in this stage, which counts afresh from the widest radius."""
         return self._replace(
-            stage=stage,
-            slow_steps=jnp.where(is_new, 0, self.slow_steps),
-            reach=jnp.where(is_new, 1, self.reach),
+            stage=jnp.where(when, stage, self.stage).astype(jnp.int32),
+            slow_steps=jnp.where(when, 0, self.slow_steps),
+            reach=jnp.where(when, 1, self.reach),
         )
 
     def stored(self) -> "Memory":

@@ -1,20 +1,32 @@
 """The solver as one call: its arguments, and its result in the user's own form."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from stiefax._base import checks, leaf_checks
 from stiefax._base.trees import PyTree
 from stiefax._leaves import parts
 from stiefax._leaves.masks import Mask
-from stiefax._solver import loop, problem
-from stiefax._solver.memory import Memory
-from stiefax._solver.solution import Solution
+from stiefax._solver import (
+    challenges,
+    derivatives,
+    memory,
+    problem,
+    quasi_newton,
+    vectors,
+)
+from stiefax._solver.memory import Memory, Stage, State
+from stiefax._solver.problem import Position, Problem
+from stiefax._solver.progress import MAX_STEPS, Limits, Progress
+from stiefax._solver.solution import History, Solution, Status
 from stiefax._solver.unknowns import Unknowns
+from stiefax._solver.vectors import Vector
 
 
 def minimize(
@@ -25,7 +37,7 @@ def minimize(
     args: tuple[Any, ...] = (),
     has_aux: bool = False,
     tolerance: ArrayLike | None = None,
-    max_steps: int = 1000,
+    max_steps: int = MAX_STEPS,
     memory_size: int = 10,
     preconditioner: Callable[[PyTree, PyTree], PyTree] | None = None,
     history: bool = False,
@@ -35,9 +47,9 @@ def minimize(
 
     It runs L-BFGS and then Newton's method along the Cayley curve, from the nearest
     orthonormal start. Each real square matrix is tried with both signs of its
-    determinant, if there are at most eight. A later call with the same loss and shapes
-    reuses the compiled solver. The solution can be differentiated with respect to
-    `args` and to whatever the loss closes over.
+    determinant. A later call with the same loss and shapes reuses the compiled solver.
+    The solution can be differentiated with respect to `args` and to whatever the loss
+    closes over.
 
     Args:
       loss: a smooth function `loss(params, *args)` with a real scalar result. It is
@@ -70,21 +82,13 @@ def minimize(
     checks.lbfgs(memory_size, preconditioner)
     unknowns = Unknowns(params, mask)
     start = unknowns.to_vector(params, parts.POINTS)
-    memory = _resumed(resume, unknowns, memory_size)
+    limits = Limits(max_steps) if tolerance is None else Limits(max_steps, tolerance)
+    resumed = _resumed(resume, unknowns, memory_size)
     # A GPU's default precision would round the loss to three digits.
     with jax.default_matmul_precision("highest"):
         posed = problem.pose(unknowns, start, loss, args, has_aux, preconditioner)
         recorded_steps = int(max_steps) if history else None
-        found = loop.solve(
-            posed,
-            start,
-            memory,
-            tolerance,
-            max_steps,
-            memory_size,
-            recorded_steps,
-            unknowns.rotations,
-        )
+        found = _solve(posed, start, resumed, limits, memory_size, recorded_steps)
     # The description is part of the tree's structure, so it survives `jit` and `vmap`.
     description = {path: {text: None} for path, text in unknowns.describe().items()}
     return dataclasses.replace(
@@ -92,6 +96,50 @@ def minimize(
         params=unknowns.to_params(found.params),
         _memory=(description, found._memory),
     )
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _solve(
+    posed: Problem,
+    point: Vector,
+    resumed: Memory | None,
+    limits: Limits,
+    memory_size: int,
+    recorded_steps: int | None,
+) -> Solution:
+    """The solution, with a vector for its `params`."""
+    fixed, point, resumed, limits = jax.lax.stop_gradient(
+        (posed, point, resumed, limits)
+    )
+    state = memory.empty(point, memory_size) if resumed is None else _reopened(resumed)
+    history = None
+    if recorded_steps is not None:
+        history = History(*jnp.full((2, recorded_steps), jnp.nan, state.unit.dtype))
+    unevaluated = Position(point, jnp.full_like(state.unit, jnp.inf), point, point)
+    start = Progress(unevaluated, state, jnp.int32(0), history)
+    end, status = challenges.solve(fixed, start, limits, limits.max_steps, True)
+
+    converged = status == Status.CONVERGED
+    point, value = derivatives.attach(posed, end.here, converged)
+    return Solution(
+        point,
+        value,
+        vectors.norm(end.here.tangent),
+        end.steps,
+        end.state.evaluations,
+        converged,
+        status,
+        posed.objective(point)[1] if posed.has_aux else None,
+        end.history,
+        quasi_newton.remember(end.state, end.here).stored(),
+    )
+
+
+def _reopened(resumed: Memory) -> State:
+    """The loss may have changed, so an earlier test of the point does not count."""
+    state = resumed.opened()._replace(evaluations=jnp.int32(0))
+    was_tested = state.has_ended | (state.stage == Stage.SADDLE_SEARCH)
+    return state.entering(Stage.LBFGS, was_tested)
 
 
 def _resumed(resume: Any, unknowns: Unknowns, memory_size: int) -> Memory | None:
@@ -102,12 +150,12 @@ def _resumed(resume: Any, unknowns: Unknowns, memory_size: int) -> Memory | None
             f"resume got a {type(resume).__name__} that holds no curvature pairs. Pass "
             "the Solution that minimize returned, or drop resume."
         )
-    description, memory = resume._memory
+    description, stored = resume._memory
     old = {path: min(text) for path, text in description.items()}
     leaf_checks.same_unknowns(old, unknowns.describe())
-    if (shape := memory.pairs.weights_memory.shape) != (memory_size,):
+    if (shape := stored.pairs.weights_memory.shape) != (memory_size,):
         raise ValueError(
             f"resume holds curvature pairs of shape {shape}, but memory_size="
             f"{memory_size}. Pass one solution, with its own memory_size."
         )
-    return memory
+    return stored

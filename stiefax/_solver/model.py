@@ -23,30 +23,51 @@ class Model(NamedTuple):
     """The model's parts, and its units.
 
     Attributes:
+      problem: what is modelled.
+      point: around which.
+      hessian: the product with the Hessian, in the units of the problem.
+      accuracy: of that product, relative to its size.
       gradient: g.
-      multiply: the product with H + σ.
-      precondition: applies an approximate inverse of H, of any overall scale.
+      shift: σ, for each entry.
+      stiffness: about the size of H, for each entry.
       lengths: for each entry, the step of the parameters that u = 1 stands for.
-      energy: the change of the loss that 1 stands for.
-      least_slope: about the length that rounding the point gives g.
+      loss_scale: the change of the loss that 1 stands for.
       evaluations: how many losses and Hessian products it took to find these.
     """
 
+    problem: Problem
+    point: Vector
+    hessian: Callable[[Vector], Vector]
+    accuracy: float
     gradient: Vector
-    multiply: Callable[[Vector], Vector]
-    precondition: Callable[[Vector], Vector]
+    shift: Vector
+    stiffness: Vector
     lengths: Vector
-    energy: Array
-    least_slope: Array
+    loss_scale: Array
     evaluations: int
 
+    def multiply(self, vector: Vector) -> Vector:
+        """(H + σ)·vector."""
+        image = self.hessian(vectors.times(self.lengths, vector))
+        image = vectors.times(self.lengths, vectors.divided(image, self.loss_scale))
+        # No iteration could remove what rounding leaves outside the tangent space.
+        return self.problem.project(self.point, vectors.add(image, self.shift, vector))
 
-def around(problem: Problem, here: Position, tangent: Vector, doubt: Array) -> Model:
-    """The model at a position. With `doubt`, σ also covers the rounding errors of H."""
+    def precondition(self, residual: Vector) -> Vector:
+        """Applies an approximate inverse of H + σ, of any overall scale."""
+        if self.problem.preconditioner is None:
+            diagonal = vectors.add(self.stiffness, 1, self.shift)
+            return self.problem.project(self.point, vectors.divided(residual, diagonal))
+        gradient = vectors.divided(residual, self.lengths)
+        direction = self.problem.precondition(self.point, gradient)
+        return vectors.divided(direction, self.lengths)
+
+
+def around(problem: Problem, here: Position) -> Model:
     point, rounding = here.point, epsilon(here.point)
-    energy = noise.measured(problem, here) / rounding
+    loss_scale = noise.measured(problem, here) / rounding
     hessian, accuracy = problem.hessian(point)
-    moves, products = scales.equilibrate(problem, point, hessian, energy)
+    moves, products = scales.equilibrate(problem, point, hessian, loss_scale)
     # A free entry may be far smaller than it should be, so its size alone is no guide.
     lengths = [
         jnp.ones_like(move) if constrained else jnp.maximum(jnp.abs(stack), move)
@@ -54,38 +75,21 @@ def around(problem: Problem, here: Position, tangent: Vector, doubt: Array) -> M
             point, moves, problem.constrained, strict=True
         )
     ]
-    softness = [
-        (move / length) ** 2 for move, length in zip(moves, lengths, strict=True)
-    ]
-
+    stiffness = [ratio**2 for ratio in vectors.divided(lengths, moves)]
     # The second projection removes the rounding error of a large normal component.
-    gradient = vectors.divided(problem.project(point, tangent), energy)
+    gradient = vectors.divided(problem.project(point, here.tangent), loss_scale)
     gradient = vectors.times(lengths, gradient)
-    slopes = vectors.spread(vectors.leaf_norms(gradient), point)
-    shift = [
-        2 * (slope + noise.NEGLIGIBLE * rounding)
-        + jnp.where(doubt, noise.MARGIN * accuracy / soft, 0)
-        for slope, soft in zip(slopes, softness, strict=True)
-    ]
-
-    def multiply(vector: Vector) -> Vector:
-        image = vectors.divided(hessian(vectors.times(lengths, vector)), energy)
-        return vectors.add(vectors.times(lengths, image), shift, vector)
-
-    def precondition(residual: Vector) -> Vector:
-        if problem.preconditioner is None:
-            inverse = [1 / (1 / x + y) for x, y in zip(softness, shift, strict=True)]
-            return problem.project(point, vectors.times(inverse, residual))
-        direction = problem.precondition(point, vectors.divided(residual, lengths))
-        return vectors.divided(direction, lengths)
-
-    # Rounding moves the point by up to ε times its size, and H turns that into a slope.
-    stiffness = [
-        x / length / soft
-        for x, length, soft in zip(point, lengths, softness, strict=True)
-    ]
-    least_slope = 2 * rounding * vectors.norm(stiffness)
-    evaluations = noise.SAMPLES + 1 + products
+    slopes = vectors.leaf_norms(gradient) + noise.NEGLIGIBLE * rounding
+    shift = vectors.spread(2 * slopes, point)
     return Model(
-        gradient, multiply, precondition, lengths, energy, least_slope, evaluations
+        problem,
+        point,
+        hessian,
+        accuracy,
+        gradient,
+        shift,
+        stiffness,
+        lengths,
+        loss_scale,
+        noise.SAMPLES + 1 + products,
     )

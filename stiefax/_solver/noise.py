@@ -9,11 +9,9 @@ from stiefax._solver.problem import Position, Problem, epsilon
 
 # The loss is evaluated at this many points nearby, to see its rounding error.
 SAMPLES = 3
-# Each entry is moved by about this many machine epsilons, so that it rounds afresh.
-# The noise is then this many times the largest error seen, to cover the unseen ones.
+# A bound on rounding errors is this many times those that were seen or expected.
 MARGIN = 4
-# So the measured noise is a generous bound, and a fall of this share of it can still be
-# real. A smaller one is ignored.
+# So a fall of one part in MARGIN of the noise is real. As much less again is ignored.
 NEGLIGIBLE = 1 / MARGIN**2
 
 
@@ -28,6 +26,7 @@ def expected(problem: Problem, here: Position) -> Array:
 
 def measured(problem: Problem, here: Position) -> Array:
     """The expected noise misses cancellation inside the loss, so this samples it."""
+    # A move of a few machine epsilons makes every entry round afresh.
     relative = MARGIN * epsilon(here.point)
 
     def deviation(seed: Array) -> Array:

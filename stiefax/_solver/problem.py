@@ -12,27 +12,27 @@ import optax
 from jax import Array
 
 from stiefax._base import leaf_checks, linalg, trees
-from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise, parts
 from stiefax._solver import tracing, vectors
 from stiefax._solver.tracing import Traced
 from stiefax._solver.unknowns import Unknowns
 from stiefax._solver.vectors import Vector
-from stiefax._step import curve, tangent
+from stiefax._step import curve, orthogonalize, tangent
 
 
 class Position(NamedTuple):
-    """A point, with the loss and its Euclidean gradient, conjugated, there."""
+    """A point, with the loss, its conjugated gradient, and that one's tangent part."""
 
     point: Vector
     value: Array
     gradient: Vector
+    tangent: Vector
 
 
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["objective", "preconditioner"],
-    meta_fields=["constrained", "has_aux"],
+    meta_fields=["constrained", "rotations", "has_aux"],
 )
 @dataclasses.dataclass(frozen=True)
 class Problem:
@@ -42,12 +42,14 @@ class Problem:
       objective: from a point to the loss and its auxiliary output.
       preconditioner: from a point and a gradient to a direction, if there is one.
       constrained: whether each stack of a vector is on the manifold.
+      rotations: whether each stack's determinants have to be 1.
       has_aux: whether the loss has an auxiliary output.
     """
 
     objective: Traced
     preconditioner: Traced | None
     constrained: tuple[bool, ...]
+    rotations: tuple[bool, ...]
     has_aux: bool
 
     def loss(self, point: Vector) -> Array:
@@ -55,7 +57,8 @@ class Problem:
 
     def evaluate(self, point: Vector) -> Position:
         value, gradient = jax.value_and_grad(self.loss)(point)
-        return Position(point, value, optax.tree.conj(gradient))  # type: ignore[arg-type]
+        gradient = vectors.conjugate(gradient)
+        return Position(point, value, gradient, self.project(point, gradient))
 
     def on_manifold(
         self, function: Callable[..., Any], *arguments: Vector, **options: Any
@@ -68,6 +71,20 @@ class Problem:
     def project(self, point: Vector, vector: Vector) -> Vector:
         """The tangent part of a vector."""
         return replaced(vector, self.on_manifold(tangent.project, point, vector))
+
+    def nearest(self, vector: Vector) -> Vector:
+        """The nearest point of the manifold, with rotations where they are wanted."""
+        for rotation in (False, True):
+            stacks: Any = {
+                index: stack
+                for index, stack in enumerate(vector)
+                if self.constrained[index] and self.rotations[index] == rotation
+            }
+            found = leafwise.map_matrices(
+                orthogonalize.nearest, stacks, rotation=rotation
+            )
+            vector = replaced(vector, found)
+        return vector
 
     def move(
         self, point: Vector, direction: Vector, distance: Array
@@ -108,7 +125,7 @@ class Problem:
         return jnp.where(self.is_constrained(point) | (norms == 0), 1, norms)
 
     def tangent_gradient(self, point: Vector) -> Vector:
-        return self.project(point, self.evaluate(point).gradient)
+        return self.evaluate(point).tangent
 
     def hessian(self, point: Vector) -> tuple[Callable[[Vector], Vector], float]:
         """The Riemannian Hessian's product with tangent vectors, and its accuracy.
@@ -120,14 +137,14 @@ class Problem:
             # Reverse mode also works for a loss that has only a custom VJP.
             _, pullback = jax.vjp(self.tangent_gradient, point)
 
-            def derivative(vector: Vector) -> PyTree:
-                return optax.tree.conj(*pullback(optax.tree.conj(vector)))
+            def derivative(vector: Vector) -> Vector:
+                return vectors.conjugate(*pullback(vectors.conjugate(vector)))
         else:
             gradient, sizes = self.tangent_gradient(point), self.sizes(point)
             # A step of √ε balances a forward difference's two errors.
             accuracy **= 0.5
 
-            def derivative(vector: Vector) -> PyTree:
+            def derivative(vector: Vector) -> Vector:
                 length = jnp.max(vectors.leaf_norms(vector) / sizes)
                 step = accuracy / jnp.where(length == 0, 1, length)
                 nearby = self.tangent_gradient(vectors.add(point, step, vector))
@@ -193,4 +210,4 @@ def pose(
 
     traced = tracing.trace(objective, args, point, differentiated=True)
     inverse = preconditioner and tracing.trace(precondition, (), point, point)
-    return Problem(traced, inverse, unknowns.constrained, has_aux)  # type: ignore[arg-type]
+    return Problem(traced, inverse, unknowns.constrained, unknowns.rotations, has_aux)  # type: ignore[arg-type]

@@ -19,9 +19,12 @@ _ENTRY_SCATTER = 100.0
 
 
 def equilibrate(
-    problem: Problem, point: Vector, hessian: Callable[[Vector], Vector], energy: Array
+    problem: Problem,
+    point: Vector,
+    hessian: Callable[[Vector], Vector],
+    loss_scale: Array,
 ) -> tuple[Vector, int]:
-    """For each entry, a move whose curvature changes the loss by about `energy`.
+    """For each entry, a move whose curvature changes the loss by about `loss_scale`.
 
     The second result is the number of Hessian products that this took.
     """
@@ -33,12 +36,13 @@ def equilibrate(
         moves, _ = carry
         probe = problem.project(point, vectors.pattern(point, seed))
         entry_moves = vectors.spread(moves / root_counts, point)
-        image = vectors.divided(hessian(vectors.times(entry_moves, probe)), energy)
+        image = vectors.divided(hessian(vectors.times(entry_moves, probe)), loss_scale)
         stiffness = moves * vectors.leaf_norms(image)
-        # A leaf without curvature gets a larger move in every round.
-        return moves * jax.lax.rsqrt(
-            jnp.where(stiffness > 0, stiffness, rounding)
-        ), image
+        # A leaf without curvature gets a larger move in every round, and one whose
+        # curvature overflows a smaller one.
+        stiffness = jnp.where(stiffness == 0, rounding, stiffness)
+        stiffness = jnp.where(jnp.isfinite(stiffness), stiffness, rounding**-2)
+        return moves * jax.lax.rsqrt(stiffness), image
 
     rounds = _ROUNDS if len(sizes) > 1 else 1
     moves, image = jax.lax.fori_loop(0, rounds, refine, (sizes, point))

@@ -7,7 +7,7 @@ with the number of leaves. A complex entry counts as two real ones.
 
 import functools
 import itertools
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 from stiefax._base import linalg
 
 Vector = list[Array]
+Tree = TypeVar("Tree")
 
 
 def _leaf_axes(stack: Array) -> tuple[int, ...]:
@@ -44,14 +45,16 @@ def leaf_norms(vector: Vector) -> Array:
 
 
 def norm(vector: Vector) -> Array:
-    return combined(leaf_norms(vector))
+    """The norm of the whole, even if the squares of its entries overflow."""
+    largest = functools.reduce(
+        jnp.maximum, (jnp.max(jnp.abs(stack), initial=0) for stack in vector)
+    )
+    unit = divided(vector, jnp.where(largest == 0, 1, largest))
+    return largest * jnp.sqrt(dot(unit, unit))
 
 
-def combined(norms: Array) -> Array:
-    """The norm of a whole, from the norms of its parts along the first axis."""
-    largest = jnp.max(norms, 0)
-    unit = norms / jnp.where(largest == 0, 1, largest)
-    return largest * jnp.sqrt(jnp.sum(unit**2, 0))
+def conjugate(vector: Vector) -> Vector:
+    return [jnp.conj(stack) for stack in vector]
 
 
 def spread(numbers: Array, like: Vector) -> Vector:
@@ -79,8 +82,8 @@ def add(vector: Vector, factor: ArrayLike | Vector, other: Vector) -> Vector:
     return jax.tree.map(jnp.add, vector, times(factor, other))
 
 
-def where(condition: Array, yes: Vector, no: Vector) -> Vector:
-    return optax.tree.where(condition, yes, no)  # type: ignore[return-value]
+def where(condition: Array, yes: Tree, no: Tree) -> Tree:
+    return optax.tree.where(condition, yes, no)  # type: ignore[arg-type, return-value]
 
 
 def pattern(like: Vector, seed: ArrayLike) -> Vector:

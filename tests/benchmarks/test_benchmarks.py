@@ -48,7 +48,7 @@ def test_the_solver_runs_beside_pymanopt():
 
 def test_the_grid_runs_beside_pymanopt():
     printed = python("-m", "benchmarks.solver_grid", "--quick")
-    assert re.search(r"float64 +\| random +(\| 1 +){2}\| 0 +(\| 1 +){2}\| 0", printed)
+    assert re.search(r"float64 +(\| 3 +){2}\| 0 +\| 3 +(\| 1 +){2}", printed)
 
 
 def test_compilation_is_timed_beside_adam():

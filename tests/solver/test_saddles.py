@@ -8,7 +8,7 @@ import pytest
 import sklearn.datasets
 
 import stiefax
-from benchmarks import solver_grid
+from benchmarks import solver_problems
 from stiefax import Layout
 from tests import oracle
 from tests.helpers import assert_close
@@ -52,7 +52,7 @@ def test_the_top_component_of_digits_from_a_pixel_that_is_always_blank():
 @pytest.mark.slow
 def test_a_correlation_matrix_is_diagonalised_from_the_identity():
     args = (np.float32(np.corrcoef(sklearn.datasets.load_iris().data.T))[None],)
-    found = stiefax.minimize(solver_grid.off_diagonal, [jnp.eye(4)], args=args)
+    found = stiefax.minimize(solver_problems.off_diagonal, [jnp.eye(4)], args=args)
     assert found.converged and found.value < 1e-10
 
 

@@ -1,4 +1,4 @@
-"""The curvature pairs of L-BFGS, and the direction that they give.
+"""L-BFGS, which makes the first and cheap part of a descent.
 
 The pairs are kept in Optax's `ScaleByLBFGSState`, which is the stored format. Optax's
 own recursion starts from a multiple of the identity, so it cannot use a preconditioner
@@ -14,47 +14,86 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from stiefax._solver import vectors
-from stiefax._solver.memory import Pairs, Stage, State
-from stiefax._solver.problem import Problem, epsilon
+from stiefax._solver import line_search, noise, vectors
+from stiefax._solver.memory import Pairs, State
+from stiefax._solver.problem import Position, Problem, epsilon
+from stiefax._solver.progress import MAX_STEPS, Limits, Progress
 from stiefax._solver.vectors import Vector
 
 # A leaf gets its own scale only as far as that differs from the common one by more than
 # this factor. Estimates from ten pairs scatter about that much for leaves of one scale.
 _SCALE_SCATTER = 4.0
+# L-BFGS crawls if its gradient has not fallen tenfold in this many steps, or if it has
+# taken three times as many. That leaves two fifths of the default steps for the rest.
+CRAWLING_STEPS = MAX_STEPS // 5
 
 
-def remember(state: State, point: Vector, tangent: Vector) -> State:
+def run(
+    problem: Problem, start: Progress, limits: Limits, is_wanted: Array
+) -> tuple[Progress, Array]:
+    """Takes steps while they gain. Also tells whether it is spent, and not cut short."""
+
+    def step(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
+        progress, here = carry[0], carry[0].here
+        state = remember(progress.state, here)
+        gradient_norms = vectors.leaf_norms(here.gradient) / state.unit
+        ascent = _inverse_hessian_product(
+            problem, state.pairs, gradient_norms, state.reach
+        )
+        gain, length = vectors.dot(here.tangent, ascent), vectors.norm(ascent)
+
+        expected = noise.expected(problem, here)
+        is_level = gain <= noise.NEGLIGIBLE * expected
+        # At an exact fit the noise vanishes with the loss, so the length has to tell.
+        rounding = epsilon(ascent) * vectors.norm(here.point)
+        is_level |= noise.NEGLIGIBLE * length <= rounding
+        crawls = state.slow_steps >= CRAWLING_STEPS
+        crawls |= state.pairs.count >= 3 * CRAWLING_STEPS
+        is_spent = is_level | crawls | limits.tolerates(here)
+
+        # This allows for the rounding errors of a long sum, without measuring them.
+        allowance = expected / noise.NEGLIGIBLE
+        most_trials = jnp.where(is_spent, 0, line_search.MOST_TRIALS)
+        there, distance, trials = line_search.search(
+            problem, here, vectors.times(-1, ascent), -gain, allowance, most_trials
+        )
+        reach = jnp.minimum(distance * length, 1).astype(state.reach.dtype)
+        state = state._replace(slow_steps=state.slow_steps + 1, reach=reach)
+        return progress._replace(state=state).moved_to(there, trials), distance == 0
+
+    def goes_on(carry: tuple[Progress, Array]) -> Array:
+        return is_wanted & ~carry[1] & limits.allow_a_step(carry[0])
+
+    return jax.lax.while_loop(goes_on, step, (start, jnp.array(False)))
+
+
+def remember(state: State, here: Position) -> State:
     """Adds the pair of the last step, and makes this point the current one."""
-    pairs, slope = state.pairs, vectors.norm(tangent)
-    step = vectors.add(point, -1, pairs.params)
-    change = vectors.add(vectors.divided(tangent, state.unit), -1, pairs.updates)
+    pairs, slope = state.pairs, vectors.norm(here.tangent)
+    step = vectors.add(here.point, -1, pairs.params)
+    change = vectors.add(vectors.divided(here.tangent, state.unit), -1, pairs.updates)
     step_norms = vectors.leaf_norms(step)
-    rounding = epsilon(point) * jnp.sum(step_norms * vectors.leaf_norms(change))
-    is_curved = (pairs.count > 0) & (vectors.dot(step, change) > rounding)
-    # Without a step, as in a resumed solve, the pairs stay as they are.
-    is_still = (pairs.count > 0) & ~jnp.any(step_norms)
-    # A solve that has ended starts again if the point or the loss has changed.
-    is_same = is_still & (slope <= 2 * state.unit * vectors.norm(pairs.updates))
-    stage = jnp.where(state.has_ended & ~is_same, Stage.LBFGS, state.stage)
-
-    # The pairs are forgotten after a step without positive curvature.
-    empty: Any = optax.tree.zeros_like(pairs)
-    kept = optax.tree.where(is_still, pairs, empty._replace(count=empty.count + 1))
+    rounding = epsilon(step) * jnp.sum(step_norms * vectors.leaf_norms(change))
     is_first = pairs.count == 0
-    pairs = optax.tree.where(is_curved, _appended(pairs, step, change), kept)
+    is_curved = ~is_first & (vectors.dot(step, change) > rounding)
+    # Without a step, as in a resumed solve, the pairs stay as they are. After one
+    # without positive curvature, they are forgotten.
+    is_still = ~is_first & ~jnp.any(step_norms)
+    empty: Pairs = optax.tree.zeros_like(pairs)
+    kept = vectors.where(is_still, pairs, empty._replace(count=empty.count + 1))
+    pairs = vectors.where(is_curved, _appended(pairs, step, change), kept)
 
     has_fallen = (slope > 0) & (is_first | (slope < state.unit / 10))
     unit = jnp.where(has_fallen, slope, state.unit)
     factor = jnp.where(is_first, 1, state.unit / unit)
-    pairs = pairs._replace(  # type: ignore[union-attr]
-        params=point,
-        updates=vectors.divided(tangent, unit),
-        diff_updates_memory=vectors.times(factor, pairs.diff_updates_memory),  # type: ignore[union-attr]
-        weights_memory=pairs.weights_memory / factor.astype(pairs.weights_memory.dtype),  # type: ignore[union-attr]
+    pairs = pairs._replace(
+        params=here.point,
+        updates=vectors.divided(here.tangent, unit),
+        diff_updates_memory=vectors.times(factor, pairs.diff_updates_memory),
+        weights_memory=pairs.weights_memory / factor.astype(pairs.weights_memory.dtype),
     )
     slow_steps = jnp.where(has_fallen, 0, state.slow_steps)
-    return state._replace(pairs=pairs, unit=unit, slow_steps=slow_steps, stage=stage)
+    return state._replace(pairs=pairs, unit=unit, slow_steps=slow_steps)
 
 
 def _appended(pairs: Pairs, step: Vector, change: Vector) -> Pairs:
@@ -82,7 +121,7 @@ def _pair(pairs: Pairs, age: ArrayLike) -> tuple[Vector, Vector, Array]:
     return jax.tree.map(lambda memory: memory[slot], memories)
 
 
-def inverse_hessian_product(
+def _inverse_hessian_product(
     problem: Problem, pairs: Pairs, gradient_norms: Array, first_length: Array
 ) -> Vector:
     """The two-loop recursion (Nocedal and Wright, algorithm 7.4) on the last gradient.
@@ -133,10 +172,12 @@ def _initial_matrix(problem: Problem, pairs: Pairs, gradient_norms: Array) -> An
     rounding = epsilon(pairs.params)
     weights = jnp.sqrt(pairs.weights_memory)[:, None]
     point_norms = vectors.leaf_norms(pairs.params)
-    steps = vectors.combined(weights * (steps + rounding * point_norms[None]))
-    changes = vectors.combined(weights * (changes + rounding * gradient_norms[None]))
+    steps = weights * (steps + rounding * point_norms[None])
+    changes = weights * (changes + rounding * gradient_norms[None])
     # The common scale is the stiffest leaf's.
-    logarithms = jnp.log(steps) - jnp.log(changes)
+    logarithms = jnp.log(
+        vectors.leaf_norms([steps.T]) / vectors.leaf_norms([changes.T])
+    )
     is_known = jnp.isfinite(logarithms)
     excess = logarithms - jnp.min(logarithms, where=is_known, initial=jnp.inf)
     excess = jnp.where(is_known, jnp.maximum(excess - jnp.log(_SCALE_SCATTER), 0), 0)
