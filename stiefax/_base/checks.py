@@ -131,7 +131,7 @@ def retraction(kind: str, max_step: Any, count: Any, method: Any) -> None:
         raise ValueError(
             f"max_step={max_step!r} allows steps on which the iteration may diverge. "
             "Give at most 1, or end the chain with "
-            f"cayley_retraction(max_step={max_step!r}, method='solve')."
+            f"stiefax.cayley_retraction(max_step={max_step!r}, method='solve')."
         )
 
 

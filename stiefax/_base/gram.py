@@ -27,6 +27,9 @@ _DITHER_EPSILONS = 24
 # Taking the dither away errs by a third of a machine epsilon for each unit of its
 # squared Frobenius norm. So in a matrix of millions of entries it has to be weaker.
 _MOST_DITHER = 8
+# Between two large entries of a column, a running sum stands at a half, and each term
+# adds a rounding of 2e-8. This many add up to 8e-7, which is a sixth of the promise.
+_LONGEST_RUN = 2048
 
 
 def error(matrix: Array) -> Array:
@@ -45,7 +48,10 @@ def error(matrix: Array) -> Array:
     added = linalg.adjoint(along) * across + linalg.adjoint(across) * along
     # On the diagonal a running sum nears 1, where each term would add a whole rounding.
     squares = _sum_of_rows(linalg.squared(dithered)).astype(matrix.dtype)
-    product = inner(dithered, dithered, add=_sum_in_any_order)
+    # Two blocks can each hold half of such a run. A block's result has p×p entries, so a very
+    # wide matrix needs longer ones.
+    block = max(_LONGEST_RUN, matrix.shape[-1]) // 2
+    product = inner(dithered, dithered, add=_sum_in_any_order, longest=block)
     return jnp.where(identity != 0, squares - 1, product) - added
 
 

@@ -78,10 +78,12 @@ def inner(
     right: Array,
     precision: Precision = "highest",
     add: Callable[[Array, int], Array] | None = None,
+    longest: int = _WIDE_BLOCK,
 ) -> Array:
     """leftᴴ·right, for matrices of the same rows.
 
-    A long sum is taken in blocks, which `add(blocks, axis)` or `jnp.sum` adds up.
+    A sum of more than twice `longest` terms is taken in blocks of at most that many,
+    which `add(blocks, axis)` or `jnp.sum` adds up.
     """
 
     def plain(left: Array, right: Array) -> Array:
@@ -89,7 +91,7 @@ def inner(
 
     left, rows = jnp.conj(left), left.shape[-2]
     narrow = max(left.shape[-1], right.shape[-1]) <= _NARROW
-    longest = _NARROW_BLOCK if narrow else _WIDE_BLOCK
+    longest = _NARROW_BLOCK if narrow else min(longest, _WIDE_BLOCK)
     if rows <= 2 * longest:
         return xla.inner(
             plain, functools.partial(matmul, precision=precision), left, right
