@@ -3,8 +3,9 @@
 The part `race` trains one recipe in stiefax, deel-torchlip and orthogonium, for the
 same wall time with compilation counted. Each gets the same search over rates, on
 validation images. The part `best` trains our best recipe, and attacks it. The part
-`costs` times `bound` and `certified_radius`. Radii are Euclidean, for pixels from 0 to
-1.
+`variants` tries changes of that recipe on validation images. The part `costs` times
+`bound` and `certified_radius`. Radii are Euclidean, for pixels from 0 to 1. Each part
+leaves its own record.
 """
 
 import argparse
@@ -19,20 +20,24 @@ from typing import Any
 
 import jax
 import numpy as np
-from matplotlib.figure import Figure
 
 from benchmarks.common import data, report, tuning
 from benchmarks.common.runs import Runs
 from benchmarks.robust import attack, learners, race
-from benchmarks.robust.networks import BEST, BEST_EPOCHS, Recipe
+from benchmarks.robust.networks import BEST, BEST_EPOCHS, VARIANTS, Recipe
 from stiefax import lipschitz
 
 RADII = 0.25, 0.5, 1.0
 CURVE = np.linspace(0, 2, 41)
-# Each library, with the rate that its search starts from.
-GUESSES = {"stiefax": 0.1, "deel-torchlip": 0.003, "orthogonium": 0.003}
+# Each contender's recipe, with the rate that its search starts from.
+CONTENDERS = {
+    "stiefax, Muon": Recipe(rate=0.1),
+    "stiefax, Adam": Recipe(rate=1.0, muon_steps=0),
+    "deel-torchlip": Recipe(rate=0.003),
+    "orthogonium": Recipe(rate=0.003),
+}
 ATTACKED = 500
-PARTS = "race", "best", "costs"
+PARTS = "race", "best", "variants", "costs"
 
 
 def _curve(radii: np.ndarray) -> np.ndarray:
@@ -57,7 +62,7 @@ def contest(
     def run(rate: float, seconds: int, seed: int) -> dict[str, Any]:
         """Seed 0 tunes, and is scored on validation images."""
         print(library, rate, seconds, seed, flush=True)
-        recipe = Recipe(rate=rate)
+        recipe = dataclasses.replace(CONTENDERS[library], rate=rate)
         learner, steps = race.train(library, recipe, seed, splits.training, seconds)
         examples = splits.test if seed else splits.validation
         return {"curve": _curve(learner.radii(examples)), "steps": steps}
@@ -69,7 +74,9 @@ def contest(
         curve = saved(rate, arguments.tuning_seconds, 0)["curve"]
         return 100 - float(np.interp(RADII[1], CURVE, curve))
 
-    rate, errors = tuning.search(error, GUESSES[library], int(not arguments.quick))
+    rate, errors = tuning.search(
+        error, CONTENDERS[library].rate, int(not arguments.quick)
+    )
     seeds = [saved(rate, arguments.seconds, 1 + i) for i in range(arguments.seeds)]
     return {"rate": rate, "validation_error_by_rate": errors, **_summary(seeds)}
 
@@ -86,6 +93,11 @@ def best(splits: data.Splits, epochs: int, seed: int) -> dict[str, Any]:
         )
         found[f"broken_at_{factor}"] = broken.mean()
     return found
+
+
+def variant(splits: data.Splits, recipe: Recipe, epochs: int) -> dict[str, Any]:
+    learner, _ = race.train("stiefax", recipe, 0, splits.training, epochs=epochs)
+    return _summary([{"curve": _curve(learner.radii(splits.validation))}])
 
 
 def _costs_of(depths: int, test: data.Examples, with_radii: bool) -> dict[str, float]:
@@ -115,14 +127,22 @@ def costs(test: data.Examples, depths: Sequence[int]) -> dict[str, Any]:
     return found[1] | {"by_depth": {x: found[x]["bound_seconds"] for x in depths}}
 
 
-def _draw(rows: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    for name, row in rows.items():
-        axes.plot(CURVE, row["curve"], label=name)
-    axes.set(xlabel="radius", ylabel="certified test accuracy, %")
-    axes.legend()
-    return figure
+def _rows(
+    part: str, splits: data.Splits, arguments: argparse.Namespace, runs: Runs
+) -> dict[str, Any]:
+    def once(function: Any, *settings: Any) -> Any:
+        return runs.once(
+            (part, *settings), functools.partial(function, splits, *settings)
+        )
+
+    if part == "race":
+        return {name: contest(splits, name, arguments, runs) for name in CONTENDERS}
+    if part == "variants":
+        return {
+            name: once(variant, x, arguments.epochs) for name, x in VARIANTS.items()
+        }
+    seeds = [once(best, arguments.epochs, 1 + i) for i in range(arguments.seeds)]
+    return {"our best recipe": _summary(seeds)}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -140,33 +160,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments.quick:
         vars(arguments).update(seconds=20, tuning_seconds=20, epochs=20, seeds=1)
     splits = data.fashion_mnist(arguments.data, standardize=False)
-    runs, results, rows = Runs.of("certified", arguments.quick), dict[str, Any](), {}
-    if "best" in arguments.parts:
-        seeds = [
-            runs.once(
-                ("best", arguments.epochs, seed),
-                functools.partial(best, splits, arguments.epochs, seed),
-            )
-            for seed in range(1, 1 + arguments.seeds)
-        ]
-        results["best"] = rows["our best recipe"] = _summary(seeds)
-    if "race" in arguments.parts:
-        results["race"] = {x: contest(splits, x, arguments, runs) for x in GUESSES}
-        rows |= results["race"]
-    if "costs" in arguments.parts:
-        results["costs"] = costs(splits.test, [1] if arguments.quick else [1, 5, 10])
-        print(results["costs"])
-    report.print_table(
-        ["", "clean", *(f"radius {radius}" for radius in RADII)],
-        (
-            [name, *(report.plus_minus(x, 1) for x in row["accuracy"].values())]
-            for name, row in rows.items()
-        ),
-    )
-    packages = ["torch", *learners.PEERS] * ("race" in arguments.parts)
-    report.record(
-        "certified", arguments, results, figure=_draw(rows), packages=packages
-    )
+    runs = Runs.of("certified", arguments.quick)
+    for part in arguments.parts:
+        if part == "costs":
+            found = costs(splits.test, [1] if arguments.quick else [1, 5, 10])
+            print(found)
+            report.record("certified_costs", arguments, found)
+            continue
+        rows = _rows(part, splits, arguments, runs)
+        report.print_table(
+            ["", "clean", *(f"radius {radius}" for radius in RADII)],
+            (
+                [name, *(report.plus_minus(x, 1) for x in row["accuracy"].values())]
+                for name, row in rows.items()
+            ),
+        )
+        packages = ["torch", *learners.PEERS] * (part == "race")
+        report.record(f"certified_{part}", arguments, rows, packages=packages)
 
 
 if __name__ == "__main__":

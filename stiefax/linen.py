@@ -13,40 +13,33 @@ from jax.typing import ArrayLike, DTypeLike
 from stiefax import experts, initializers
 from stiefax._base import linalg
 from stiefax._base.trees import PyTree
-from stiefax._layers import orthogonal, unitary
+from stiefax._layers import orthogonal, parameters, transposed, unitary
+from stiefax._layers.parameters import Parameter
 
-__all__ = ["OrthogonalConv", "OrthogonalDense", "OrthogonalExperts", "UnitaryCell"]
+__all__ = [
+    "OrthogonalConv",
+    "OrthogonalConvTranspose",
+    "OrthogonalDense",
+    "OrthogonalExperts",
+    "UnitaryCell",
+]
 
 
 _HAAR = initializers.orthogonal("stack")
 
 
-def _create_params(
-    layer: Any, shapes: Mapping[str, Any], options: orthogonal.Convolution | None = None
-) -> dict[str, Array]:
-    """An orthogonal layer's constrained parameters, and its bias."""
-    groups = options.feature_group_count if options else 1
-
-    def create(key: Array, name: str) -> Any:
-        def of_group(key: Array) -> Any:
-            arguments = key, shapes[name], layer.param_dtype
-            if name != orthogonal.MATRIX or layer.kernel_init is None:
-                return orthogonal.other_init(layer.kernel_init, options, name, _HAAR)(
-                    *arguments
-                )
-            # Mapping keeps the box that holds any partitioning metadata.
-            return jax.tree.map(orthogonal.nearest, layer.kernel_init(*arguments))
-
-        if groups == 1:
-            return of_group(key)
-        stacked = jax.vmap(of_group)(jax.random.split(key, groups))
+def _create(key: Array, declared: Parameter) -> Any:
+    if declared.groups > 1:
+        keys = jax.random.split(key, declared.groups)
+        stacked = jax.vmap(lambda key: _create(key, declared._replace(groups=1)))(keys)
         return nn.meta.add_axis(stacked, 0, {nn.PARTITION_NAME: None})
+    value = declared.init(key, declared.shape, declared.dtype)
+    # Mapping keeps the box that holds any partitioning metadata.
+    return jax.tree.map(parameters.nearest, value) if declared.is_projected else value
 
-    params = {name: layer.param(name, create, name) for name in shapes}
-    if layer.use_bias:
-        shape = (layer.features,)
-        params["bias"] = layer.param("bias", layer.bias_init, shape, layer.param_dtype)
-    return params
+
+def _params(layer: nn.Module, declared: Mapping[str, Parameter]) -> dict[str, Array]:
+    return {name: layer.param(name, _create, each) for name, each in declared.items()}
 
 
 def _exported(
@@ -89,19 +82,35 @@ class OrthogonalDense(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
-        shapes = {orthogonal.MATRIX: (inputs.shape[-1], self.features)}
-        return orthogonal.dense(self, _create_params(self, shapes), inputs)
+        declared = orthogonal.parameters(self, inputs.shape[-1], self.features, _HAAR)
+        return orthogonal.dense(self, _params(self, declared), inputs)
 
     @nn.nowrap
     def export(self, params: Mapping[str, Array]) -> tuple[nn.Dense, dict[str, Array]]:
         """A plain `Dense` and its parameters, from this layer's own parameters."""
         params = nn.unbox(params)
+        orthogonal.require_one_layer(params)
         return _exported(
             self, nn.Dense, linalg.widen(params[orthogonal.MATRIX]), params
         )
 
 
-class OrthogonalConv(nn.Module):
+class _Convolution(nn.Module):
+    features: int
+    kernel_size: int | Sequence[int]
+    strides: int | Sequence[int] = 1
+    padding: orthogonal.Padding = "CIRCULAR"
+    use_bias: bool = True
+    param_dtype: DTypeLike = jnp.float32
+    kernel_dilation: int | Sequence[int] = 1
+    feature_group_count: int = 1
+    dtype: DTypeLike | None = None
+    precision: jax.lax.PrecisionLike = "highest"
+    kernel_init: Initializer | None = None
+    bias_init: Initializer = nn.initializers.zeros
+
+
+class OrthogonalConv(_Convolution):
     """A convolution whose operator starts orthogonal. `lipschitz.MASK` keeps it so.
 
     With circular padding all of the operator's singular values are 1, and with zeros
@@ -133,25 +142,13 @@ class OrthogonalConv(nn.Module):
       (1, 3, 3, 12) 6.000
     """
 
-    features: int
-    kernel_size: int | Sequence[int]
-    strides: int | Sequence[int] = 1
-    padding: orthogonal.Padding = "CIRCULAR"
-    use_bias: bool = True
-    param_dtype: DTypeLike = jnp.float32
-    kernel_dilation: int | Sequence[int] = 1
-    feature_group_count: int = 1
-    dtype: DTypeLike | None = None
-    precision: jax.lax.PrecisionLike = "highest"
-    kernel_init: Initializer | None = None
-    bias_init: Initializer = nn.initializers.zeros
-
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
-        orthogonal.require_real(self.param_dtype)
         options = orthogonal.Convolution.of(self)
-        shapes = options.shapes(inputs.shape[-1], self.features)
-        return options.apply(self, _create_params(self, shapes, options), inputs)
+        declared = orthogonal.parameters(
+            self, inputs.shape[-1], self.features, _HAAR, options
+        )
+        return options.apply(self, _params(self, declared), inputs)
 
     @nn.nowrap
     def export(self, params: Mapping[str, Array]) -> tuple[nn.Conv, dict[str, Array]]:
@@ -159,6 +156,42 @@ class OrthogonalConv(nn.Module):
         options, params = orthogonal.Convolution.of(self), nn.unbox(params)
         kernel = options.kernel(params)
         return _exported(self, nn.Conv, kernel, params, **options._asdict())
+
+
+class OrthogonalConvTranspose(_Convolution):
+    """The adjoint of an `OrthogonalConv`, with the same attributes.
+
+    It enlarges each spatial axis by its stride, or to the size of Flax's `ConvTranspose`
+    with `"VALID"`. `features` counts its own outputs. Its parameters are those of the
+    convolution from `features` channels to the inputs' channels, but for the bias.
+
+    Examples:
+      >>> import jax, jax.numpy as jnp, stiefax.linen
+      >>> layer = stiefax.linen.OrthogonalConvTranspose(1, 3, 2)
+      >>> outputs, _ = layer.init_with_output(jax.random.key(0), jnp.ones((1, 3, 3, 4)))
+      >>> print(outputs.shape, f"{jnp.linalg.norm(outputs):.3f}")
+      (1, 6, 6, 1) 6.000
+    """
+
+    @nn.compact
+    def __call__(self, inputs: Array) -> Array:
+        options, sizes = (
+            orthogonal.Convolution.of(self),
+            (inputs.shape[-1], self.features),
+        )
+        declared = orthogonal.parameters(
+            self, *sizes, _HAAR, options, is_transposed=True
+        )
+        return transposed.apply(options, self, _params(self, declared), inputs)
+
+    @nn.nowrap
+    def export(
+        self, params: Mapping[str, Array]
+    ) -> tuple[nn.ConvTranspose, dict[str, Array]]:
+        """A plain `ConvTranspose` and its parameters, from this layer's own."""
+        params = nn.unbox(params)
+        kernel, options = transposed.exported(orthogonal.Convolution.of(self), params)
+        return _exported(self, nn.ConvTranspose, kernel, params, **options)
 
 
 class OrthogonalExperts(nn.Module):
@@ -257,21 +290,11 @@ class UnitaryCell(nn.RNNCellBase):
     @nn.compact
     def __call__(self, carry: Array, inputs: Array) -> tuple[Array, Array]:
         """The next state `(..., features)`, and the output `(..., 2 * features)`."""
-        size, dtype = self.features, self.param_dtype
-        unitary.check_dtype(dtype)
-        return unitary.step(
-            carry,
-            inputs,
-            self.param(
-                "recurrent_kernel", self.recurrent_kernel_init, (size, size), dtype
-            ),
-            self.param(
-                "input_kernel", self.kernel_init, (inputs.shape[-1], size), dtype
-            ),
-            self.param(
-                "bias", nn.initializers.zeros, (size,), linalg.real_dtype(dtype)
-            ),
+        inits = self.kernel_init, self.recurrent_kernel_init
+        declared = unitary.parameters(
+            inputs.shape[-1], self.features, *inits, self.param_dtype
         )
+        return unitary.step(carry, inputs, *_params(self, declared).values())
 
     @nn.nowrap
     def initialize_carry(self, rng: Array, input_shape: tuple[int, ...]) -> Array:

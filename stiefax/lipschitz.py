@@ -19,7 +19,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from stiefax._base import checks, linalg
-from stiefax._certify import assumption, certificates
+from stiefax._certify import certificates, marks
 
 __all__ = [
     "MASK",
@@ -29,6 +29,7 @@ __all__ = [
     "l2_pool",
     "margin_loss",
     "max_min",
+    "residual",
 ]
 
 #: The mask that selects the constrained parameters of the orthogonal layers.
@@ -52,16 +53,13 @@ def max_min(x: Array) -> Array:
             "last axis. Give the layer before it an even number of features."
         )
     pairs = x.reshape(*x.shape[:-1], x.shape[-1] // 2, 2)
-    return assume(_sorted_pairs, 1.0)(pairs).reshape(x.shape)
-
-
-def _sorted_pairs(pairs: Array) -> Array:
     # Flipping is several times faster on a CPU than splitting and stacking. And
     # `jnp.maximum` would split the gradient at a tie, which shortens it.
     partners = jnp.flip(pairs, axis=-1)
+    larger = jnp.where(partners > pairs, partners, pairs)
+    smaller = jnp.where(partners < pairs, partners, pairs)
     is_first = jax.lax.broadcast_to_rank(jnp.array([True, False]), pairs.ndim)
-    swap = jnp.where(is_first, partners > pairs, partners < pairs)
-    return jnp.where(swap, partners, pairs)
+    return jnp.where(is_first, larger, smaller).reshape(x.shape)
 
 
 def l2_pool(x: Array, window_shape: Sequence[int]) -> Array:
@@ -97,12 +95,45 @@ def l2_pool(x: Array, window_shape: Sequence[int]) -> Array:
     pairs = zip(spatial, window, strict=True)
     split = [part for length, size in pairs for part in (length // size, size)]
     windows = x.reshape(*x.shape[: -len(window) - 1], *split, x.shape[-1])
+    axes = tuple(range(-2 * len(window), 0, 2))
+    return _root(jnp.sum(linalg.squared(windows), axes))
 
-    def norms(windows: Array) -> Array:
-        axes = range(-2 * len(window), 0, 2)
-        return linalg.safe_sqrt(jnp.sum(linalg.squared(windows), tuple(axes)))
 
-    return assume(norms, 1.0)(windows)
+@jax.custom_jvp
+def _root(squares: Array) -> Array:
+    """A plain square root for `bound` to read, with a derivative of zero at zero."""
+    return jnp.sqrt(squares)
+
+
+_root.defjvps(lambda change, _, x: jax.jvp(linalg.safe_sqrt, (x,), (change,))[1])
+
+
+def residual(
+    linear: Callable[[Array], Array], activation: Callable[[Array], Array]
+) -> Callable[[Array], Array]:
+    """The residual block x ↦ x − 2·Aᵀ·activation(linear(x)), for linear(x) = Ax + b.
+
+    It is 1-Lipschitz if ‖A‖₂ ≤ 1 and the activation's slopes lie between 0 and 1, as
+    for an orthogonal layer and ReLU (Meunier and others, arXiv 2110.12690). `bound`
+    reads both from the functions, so a steeper block gets its own larger bound.
+
+    Args:
+      linear: any affine function of a batch, such as a layer with its parameters bound.
+      activation: an entrywise function.
+
+    Examples:
+      >>> import jax, jax.numpy as jnp, stiefax
+      >>> block = stiefax.lipschitz.residual(lambda x: x[:, :1] - 1, jax.nn.relu)
+      >>> print(block(jnp.array([[3.0, 5.0]])))
+      [[-1.  5.]]
+    """
+    for name, function in (("linear", linear), ("activation", activation)):
+        if not callable(function):
+            raise ValueError(
+                f"{name} is a {type(function).__name__}, but must be a function of an "
+                "array. Pass one such as lambda x: x @ matrix, or jax.nn.relu."
+            )
+    return lambda x: marks.residual(linear, activation, jnp.asarray(x))
 
 
 def margin_loss(
@@ -152,7 +183,8 @@ def bound(network: Callable[[Array], Any], inputs: ArrayLike) -> float:
 
     Args:
       network: any function of a batch, with its parameters bound.
-      inputs: a batch. Only its shape and dtype matter.
+      inputs: a batch. The bound holds for any input of this shape and dtype. As a
+        check, the network is run on this batch and near it.
 
     Examples:
       >>> import jax, jax.numpy as jnp, stiefax
@@ -160,7 +192,8 @@ def bound(network: Callable[[Array], Any], inputs: ArrayLike) -> float:
       >>> print(f"{stiefax.lipschitz.bound(network, jnp.ones((1, 4))):.3f}")
       3.000
     """
-    return certificates.bound(network, certificates.traced(network, inputs))
+    program = certificates.traced(network, inputs)
+    return certificates.bound(network, program, np.asarray(inputs, program.input.dtype))
 
 
 def certified_radius(
@@ -170,14 +203,14 @@ def certified_radius(
 ) -> np.ndarray:
     """For each example, a distance within which every input gets its label.
 
-    It holds for the network in exact arithmetic, so the logits are computed in float64.
-    If the network ends in a linear map, each rival class gets its own rate. It cannot
-    be called under `jit`.
+    It is proved for the network in exact arithmetic, and then reduced by the rounding
+    that the network shows as it runs. If the network ends in a linear map, each rival
+    class gets its own rate. It cannot be called under `jit`.
 
     Args:
-      network: as in `bound`. It returns logits `(batch, classes)`. One logit means two
-        classes, split at 0.
-      inputs: a batch of any length.
+      network: as in `bound`. It returns logits `(batch, classes)`, or their softmax.
+        One logit means two classes, split at 0.
+      inputs: a batch, on which the network is run whole.
       labels: integers. A misclassified example has the radius 0. `None` certifies the
         network's own predictions.
 
@@ -188,7 +221,8 @@ def certified_radius(
       [1.414 0.   ]
     """
     program = certificates.traced(network, inputs)
-    inputs, classes = np.asarray(inputs), certificates.class_count(program)
+    inputs = np.asarray(inputs, program.input.dtype)
+    classes = certificates.class_count(program)
     if labels is not None:
         labels = np.asarray(_checked_labels(labels, (len(inputs), classes)))
     return certificates.radii(network, program, inputs, labels)
@@ -197,7 +231,8 @@ def certified_radius(
 def assume(function: Callable[..., Array], constant: float) -> Callable[..., Array]:
     """The same function, which `bound` takes to have this Lipschitz constant.
 
-    Nothing checks the constant, so a certificate is as true as your proof of it.
+    The constant is only tested near the inputs, so a certificate is as true as your
+    proof of it.
 
     Args:
       function: from an array to an array. Its further arguments, and what it closes
@@ -217,7 +252,7 @@ def assume(function: Callable[..., Array], constant: float) -> Callable[..., Arr
         )
 
     def assumed(x: ArrayLike, *args: Any, **kwargs: Any) -> Array:
-        return assumption.call(
+        return marks.assumed(
             lambda x: function(x, *args, **kwargs), jnp.asarray(x), float(constant)
         )
 

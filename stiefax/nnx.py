@@ -1,8 +1,7 @@
 """Flax NNX layers."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,54 +13,65 @@ from jax.typing import ArrayLike, DTypeLike
 from stiefax import experts, initializers
 from stiefax._base import linalg
 from stiefax._base.trees import PyTree
-from stiefax._layers import orthogonal, unitary
+from stiefax._layers import orthogonal, parameters, transposed, unitary
+from stiefax._layers.parameters import Parameter
 
-__all__ = ["OrthogonalConv", "OrthogonalDense", "OrthogonalExperts", "UnitaryCell"]
+__all__ = [
+    "OrthogonalConv",
+    "OrthogonalConvTranspose",
+    "OrthogonalDense",
+    "OrthogonalExperts",
+    "UnitaryCell",
+]
 
 _GLOROT = nnx.initializers.glorot_normal()
 _HAAR = initializers.orthogonal("stack")
 _ZEROS = nnx.initializers.zeros
 
 
+class _Inits(NamedTuple):
+    """The arguments that only make the parameters. A linen layer has them as fields."""
+
+    kernel_init: Initializer | None
+    use_bias: bool
+    bias_init: Initializer
+    param_dtype: DTypeLike
+
+
+def _create(key: Array, declared: Parameter) -> nnx.Param:
+    if declared.groups > 1:
+        create_all = nnx.vmap(
+            lambda key: _create(key, declared._replace(groups=1)),
+            transform_metadata={nnx.PARTITION_NAME: None},
+        )
+        return create_all(jax.random.split(key, declared.groups))
+    param = nnx.Param(declared.init(key, declared.shape, declared.dtype))
+    if declared.is_projected:
+        param[...] = parameters.nearest(param[...])
+    return param
+
+
+def _add_params(
+    layer: nnx.Module, declared: Mapping[str, Parameter], rngs: nnx.Rngs
+) -> None:
+    key: Any = None
+    for name, each in declared.items():
+        # A bias's key is derived, so that it does not shift later layers' draws.
+        key = jax.random.fold_in(key, 1) if name == "bias" else rngs.params()
+        setattr(layer, name, _create(key, each))
+
+
 class _OrthogonalLayer(nnx.Module):
     """Holds the constrained parameters and the bias, under linen's names."""
 
+    bias: nnx.Param
     # A module that was pickled without these options gets them from its class.
     dtype: DTypeLike | None = None
     precision: jax.lax.PrecisionLike = "highest"
 
-    def _create_params(
-        self,
-        shapes: Mapping[str, Any],
-        options: orthogonal.Convolution | None,
-        kernel_init: Initializer | None,
-        bias_init: Initializer | None,
-        dtype: DTypeLike,
-        rngs: nnx.Rngs,
-    ) -> None:
-        def of_group(name: str, key: Array) -> nnx.Param:
-            arguments = key, shapes[name], dtype
-            if name != orthogonal.MATRIX or kernel_init is None:
-                init = orthogonal.other_init(kernel_init, options, name, _HAAR)
-                return nnx.Param(init(*arguments))
-            param = nnx.Param(kernel_init(*arguments))
-            param[...] = orthogonal.nearest(param[...])
-            return param
-
-        groups = options.feature_group_count if options else 1
-        for name in shapes:
-            create, key = functools.partial(of_group, name), rngs.params()
-            if groups > 1:
-                create = nnx.vmap(create, transform_metadata={nnx.PARTITION_NAME: None})
-                key = jax.random.split(key, groups)
-            setattr(self, name, create(key))
-        self._names = tuple(shapes)
-        if bias_init is not None:
-            shape = (groups * shapes[orthogonal.MATRIX][1],)
-            # The key is derived, so that a bias does not shift later layers' draws.
-            key = jax.random.fold_in(key.ravel()[0], 1)
-            self.bias = nnx.Param(bias_init(key, shape, dtype))
-            self._names += ("bias",)
+    def _add_params(self, declared: Mapping[str, Parameter], rngs: nnx.Rngs) -> None:
+        _add_params(self, declared, rngs)
+        self._names = tuple(declared)
 
     def _params(self) -> dict[str, Array]:
         return {name: getattr(self, name)[...] for name in self._names}
@@ -108,30 +118,23 @@ class OrthogonalDense(_OrthogonalLayer):
         rngs: nnx.Rngs,
     ) -> None:
         self.dtype, self.precision = dtype, precision
-        shapes = {orthogonal.MATRIX: (in_features, out_features)}
-        bias = bias_init if use_bias else None
-        self._create_params(shapes, None, kernel_init, bias, param_dtype, rngs)
+        inits = _Inits(kernel_init, use_bias, bias_init, param_dtype)
+        self._add_params(
+            orthogonal.parameters(inits, in_features, out_features, _HAAR), rngs
+        )
 
     def __call__(self, inputs: Array) -> Array:
         return orthogonal.dense(self, self._params(), inputs)
 
     def export(self) -> nnx.Linear:
         """A plain `Linear` that computes what this layer does now."""
+        orthogonal.require_one_layer(self._params())
         kernel = linalg.widen(self._params()[orthogonal.MATRIX])
         return self._exported(nnx.Linear, kernel, len(kernel))
 
 
-class OrthogonalConv(_OrthogonalLayer):
-    """`stiefax.linen.OrthogonalConv`, with the same parameters and options.
-
-    Examples:
-      >>> import jax.numpy as jnp, stiefax.nnx
-      >>> from flax import nnx
-      >>> layer = stiefax.nnx.OrthogonalConv(1, 12, 3, 2, rngs=nnx.Rngs(0))
-      >>> print(f"{jnp.linalg.norm(layer.export()(jnp.ones((1, 6, 6, 1)))):.3f}")
-      6.000
-    """
-
+class _Convolution(_OrthogonalLayer):
+    _is_transposed = False
     kernel_dilation: int | Sequence[int] = 1
     feature_group_count: int = 1
 
@@ -153,7 +156,6 @@ class OrthogonalConv(_OrthogonalLayer):
         bias_init: Initializer = _ZEROS,
         rngs: nnx.Rngs,
     ) -> None:
-        orthogonal.require_real(param_dtype)
         # Lists would make the module's definition unhashable.
         self.kernel_size, self.strides, self.kernel_dilation = (
             tuple(each) if isinstance(each, Sequence) else each
@@ -162,9 +164,24 @@ class OrthogonalConv(_OrthogonalLayer):
         self.padding, self.feature_group_count = padding, feature_group_count
         self.dtype, self.precision = dtype, precision
         options = orthogonal.Convolution.of(self)
-        shapes = options.shapes(in_features, out_features)
-        bias = bias_init if use_bias else None
-        self._create_params(shapes, options, kernel_init, bias, param_dtype, rngs)
+        inits = _Inits(kernel_init, use_bias, bias_init, param_dtype)
+        sizes = in_features, out_features
+        self._add_params(
+            orthogonal.parameters(inits, *sizes, _HAAR, options, self._is_transposed),
+            rngs,
+        )
+
+
+class OrthogonalConv(_Convolution):
+    """`stiefax.linen.OrthogonalConv`, with the same parameters and options.
+
+    Examples:
+      >>> import jax.numpy as jnp, stiefax.nnx
+      >>> from flax import nnx
+      >>> layer = stiefax.nnx.OrthogonalConv(1, 12, 3, 2, rngs=nnx.Rngs(0))
+      >>> print(f"{jnp.linalg.norm(layer.export()(jnp.ones((1, 6, 6, 1)))):.3f}")
+      6.000
+    """
 
     def __call__(self, inputs: Array) -> Array:
         return orthogonal.Convolution.of(self).apply(self, self._params(), inputs)
@@ -175,6 +192,31 @@ class OrthogonalConv(_OrthogonalLayer):
         kernel = options.kernel(self._params())
         inputs = kernel.shape[-2] * self.feature_group_count
         return self._exported(nnx.Conv, kernel, inputs, **options._asdict())
+
+
+class OrthogonalConvTranspose(_Convolution):
+    """`stiefax.linen.OrthogonalConvTranspose`, with the same parameters and options.
+
+    Examples:
+      >>> import jax.numpy as jnp, stiefax.nnx
+      >>> from flax import nnx
+      >>> layer = stiefax.nnx.OrthogonalConvTranspose(4, 1, 3, 2, rngs=nnx.Rngs(0))
+      >>> print(f"{jnp.linalg.norm(layer.export()(jnp.ones((1, 3, 3, 4)))):.3f}")
+      6.000
+    """
+
+    _is_transposed = True
+
+    def __call__(self, inputs: Array) -> Array:
+        options = orthogonal.Convolution.of(self)
+        return transposed.apply(options, self, self._params(), inputs)
+
+    def export(self) -> nnx.ConvTranspose:
+        """A plain `ConvTranspose` that computes what this layer does now."""
+        kernel, options = transposed.exported(
+            orthogonal.Convolution.of(self), self._params()
+        )
+        return self._exported(nnx.ConvTranspose, kernel, kernel.shape[-2], **options)
 
 
 class OrthogonalExperts(nnx.Module):
@@ -263,6 +305,10 @@ class UnitaryCell(nnx.RNNCellBase):
       (2, 50, 16)
     """
 
+    recurrent_kernel: nnx.Param
+    input_kernel: nnx.Param
+    bias: nnx.Param
+
     def __init__(
         self,
         in_features: int,
@@ -273,15 +319,12 @@ class UnitaryCell(nnx.RNNCellBase):
         param_dtype: DTypeLike = jnp.complex64,
         rngs: nnx.Rngs,
     ) -> None:
-        unitary.check_dtype(param_dtype)
-        size = hidden_features
-        self.recurrent_kernel = nnx.Param(
-            recurrent_kernel_init(rngs.params(), (size, size), param_dtype)
+        inits = kernel_init, recurrent_kernel_init
+        _add_params(
+            self,
+            unitary.parameters(in_features, hidden_features, *inits, param_dtype),
+            rngs,
         )
-        self.input_kernel = nnx.Param(
-            kernel_init(rngs.params(), (in_features, size), param_dtype)
-        )
-        self.bias = nnx.Param(jnp.zeros(size, linalg.real_dtype(param_dtype)))
 
     def __call__(self, carry: Array, inputs: Array) -> tuple[Array, Array]:
         """The next state, and the output: its real parts, then its imaginary parts."""

@@ -19,7 +19,7 @@ FREE_RATE = 0.01
 
 
 class Ours:
-    """Trains with `cayley_muon`."""
+    """Trains with `cayley_muon`, or with `cayley_adam` if it has no Muon steps."""
 
     def __init__(self, recipe: Recipe, seed: int, images: np.ndarray) -> None:
         self._recipe = recipe
@@ -39,8 +39,10 @@ class Ours:
 
 
 def _optimizer(recipe: Recipe, share: Any) -> optax.GradientTransformation:
-    muon = stiefax.cayley_muon(share * recipe.rate, 0.9, steps=recipe.muon_steps)
-    return stiefax.constrain(muon, optax.adam(share * FREE_RATE), MASK)
+    held = stiefax.cayley_adam(share * recipe.rate)
+    if recipe.muon_steps:
+        held = stiefax.cayley_muon(share * recipe.rate, 0.9, steps=recipe.muon_steps)
+    return stiefax.constrain(held, optax.adam(share * FREE_RATE), MASK)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -66,9 +68,9 @@ def _step(recipe: Recipe, share: float, carry: Any, batch: Examples) -> Any:
 class Peer:
     """The same widths and loss in PyTorch, trained with Adam.
 
-    Both peers use deel-torchlip's dense layers. Its convolutions keep the image's size,
-    so they are 3×3 and L2 pooling follows them. A peer's layers are taken at their word
-    to be 1-Lipschitz.
+    Each peer has its own convolutions, dense layers and head. deel-torchlip's
+    convolutions keep the image's size, so they are 3×3 and L2 pooling follows them. A
+    peer's layers are taken at their word to be 1-Lipschitz.
     """
 
     def __init__(
@@ -88,11 +90,14 @@ class Peer:
                 layers += [torchlip.GroupSort2(), torchlip.ScaledL2NormPool2d(stride)]
             side, channels = side // stride, features
         layers, width = [*layers, torch.nn.Flatten()], side**2 * channels
+        dense, head = torchlip.SpectralLinear, torchlip.FrobeniusLinear
+        if name == "orthogonium":
+            dense, head = orthogonium.OrthoLinear, orthogonium.UnitNormLinear
         for features in recipe.widths:
-            layers += [torchlip.SpectralLinear(width, features), torchlip.GroupSort2()]
+            layers += [dense(width, features), torchlip.GroupSort2()]
             width = features
         self._torch, self._recipe = torch, recipe
-        self._head = torchlip.FrobeniusLinear(width, 10)
+        self._head = head(width, 10)
         self._model = torch.nn.Sequential(*layers, self._head)
         held = [x for each in layers for x in each.parameters() if x.ndim > 1]
         free = [x for x in self._model.parameters() if all(x is not y for y in held)]
@@ -129,5 +134,5 @@ class Peer:
 
 
 def import_peers() -> list[Any]:
-    names = "torch", "deel.torchlip", "orthogonium.layers.conv.AOC"
+    names = "torch", "deel.torchlip", "orthogonium.layers"
     return list(map(importlib.import_module, names))

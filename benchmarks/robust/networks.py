@@ -26,6 +26,8 @@ class Recipe:
       margin: of the loss.
       temperature: of the loss.
       muon_steps: the iterations that find Muon's direction.
+      blocks: how many dense residual blocks come before the head.
+      centres: whether each dense layer's outputs have their mean taken away.
     """
 
     convolutions: tuple[tuple[int, int, int], ...] = (16, 4, 2), (32, 2, 2)
@@ -35,11 +37,20 @@ class Recipe:
     margin: float = 1.0
     temperature: float = 0.25
     muon_steps: int = 4
+    blocks: int = 0
+    centres: bool = False
 
 
 # The best of twelve recipes on the validation images. It trains for `BEST_EPOCHS`.
 BEST = Recipe(((4, 2, 2), (16, 4, 2)), (256, 256, 256), 512, 0.08, 1.2, 0.17)
 BEST_EPOCHS = 24
+VARIANTS = {
+    "the recipe": BEST,
+    "centring": dataclasses.replace(BEST, centres=True),
+    "two residual blocks for the last layer": dataclasses.replace(
+        BEST, widths=(256, 256), blocks=2
+    ),
+}
 
 
 class Network(nn.Module):
@@ -54,7 +65,12 @@ class Network(nn.Module):
             x = lipschitz.max_min(OrthogonalConv(features, size, stride)(x))
         x = x.reshape(len(x), -1)
         for features in self.recipe.widths:
-            x = lipschitz.max_min(OrthogonalDense(features)(x))
+            x = OrthogonalDense(features)(x)
+            x = lipschitz.max_min(
+                x - x.mean(-1, keepdims=True) if self.recipe.centres else x
+            )
+        for _ in range(self.recipe.blocks):
+            x = lipschitz.residual(OrthogonalDense(x.shape[-1]), nn.relu)(x)
         if not with_head:
             return x
         head = self.param("head", nn.initializers.orthogonal(), (x.shape[-1], 10))

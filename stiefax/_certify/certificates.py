@@ -1,26 +1,25 @@
 """From a network and its inputs to a bound, and to each example's radius."""
 
+import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
-from stiefax._certify import interpreter, program
+from stiefax._certify import interpreter, measurement, mixing, program
 from stiefax._certify.graph import Entries, Graph
+from stiefax._certify.measurement import Network, Reading
 from stiefax._certify.program import Program
-
-Network = Callable[[Any], Any]
+from stiefax._certify.softmax import without_final_softmax
 
 # Bounds and logits are computed in float64. This relative allowance covers the rounding
 # of sums of a million terms, through thousands of layers.
 _ROUNDING = 2.0**-32
-# Examples are run together while the largest array holds this many numbers, or 8 MiB.
-_BATCH_ENTRIES = 2**20
-# The size of the batch that shows whether examples act on each other.
-_TRIAL_BATCH = 3
+# The largest rounding error that was seen is multiplied by this, to cover unseen ones.
+_MARGIN = 4
 
 
 def traced(network: Network, inputs: Any) -> Program:
@@ -44,7 +43,7 @@ def traced(network: Network, inputs: Any) -> Program:
             "axis."
         )
     try:
-        return program.trace(network, (1, *shape[1:]), dtype)
+        return _for_batch(network, 1, shape, dtype)
     except jax.errors.TracerArrayConversionError as error:
         raise _not_concrete() from error
 
@@ -57,45 +56,12 @@ def _not_concrete() -> ValueError:
     )
 
 
-def _require_separate_examples(network: Network, single: Program) -> None:
-    """Refuses a network that treats an example differently within a batch."""
-    shape = _TRIAL_BATCH, *single.input.shape[1:]
-    batch = np.random.default_rng(0).standard_normal(shape)
-    whole = program.trace(network, shape, single.input.dtype)
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        together = jax.device_get(jax.jit(whole.in_float64)(batch))
-    for joint, apart in zip(together, _in_float64(single, batch), strict=True):
-        # This is far above rounding, which a body inside `assume` does in float32.
-        limit = 1e-4 * np.abs(apart).max(initial=0)
-        if (
-            joint.size != apart.size
-            or (np.abs(joint.ravel() - apart.ravel()) > limit).any()
-        ):
-            raise ValueError(
-                "The network gives an example another result in a batch than alone, so "
-                "no bound holds for one example. Keep examples along the first axis, "
-                "and put batch norm and dropout into inference mode."
-            )
-
-
-def _in_float64(single: Program, inputs: np.ndarray) -> list[np.ndarray]:
-    """Each output for every example alone, on the CPU, since a TPU lacks float64."""
-    variables = [single.input, *(x for each in single.operations for x in each.results)]
-    largest = max(math.prod(variable.shape) for variable in variables)
-    size = min(max(_BATCH_ENTRIES // largest, 1), len(inputs))
-    run, parts = jax.jit(jax.vmap(single.in_float64)), []
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        for start in range(0, len(inputs), size):
-            # The last part repeats an example, so that one compilation serves all.
-            rows = np.minimum(np.arange(start, start + size), len(inputs) - 1)
-            parts.append(jax.device_get(run(inputs[rows, None].astype(np.float64))))
-    return [np.concatenate(each)[: len(inputs)] for each in zip(*parts, strict=True)]
-
-
-def _checked_graph(network: Network, single: Program) -> tuple[Graph, Entries]:
-    found = interpreter.read(single)
-    _require_separate_examples(network, single)
-    return found
+def _for_batch(
+    network: Network, count: int, shape: tuple[int, ...], dtype: Any
+) -> Program:
+    # The constants are computed as a CPU would, whatever the device.
+    with jax.default_matmul_precision("highest"):
+        return program.trace(network, (count, *shape[1:]), dtype)
 
 
 def _bound(graph: Graph, entries: Entries) -> float:
@@ -103,9 +69,30 @@ def _bound(graph: Graph, entries: Entries) -> float:
     return math.inf if math.isnan(found) else found
 
 
+def _lengths(inputs: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(inputs.reshape(len(inputs), -1).astype(float), axis=1)
+
+
 @np.errstate(all="ignore")
-def bound(network: Network, single: Program) -> float:
-    return _bound(*_checked_graph(network, single))
+def bound(network: Network, single: Program, inputs: np.ndarray) -> float:
+    found = _bound(*interpreter.read(single))
+    for_batch = functools.partial(
+        _for_batch, network, shape=inputs.shape, dtype=inputs.dtype
+    )
+    if mixing.examples_meet(for_batch(2)):
+        raise measurement.unlike_alone()
+    reading, lengths = Reading(single, len(inputs)), _lengths(inputs)
+    lengths = np.where(lengths > 0, lengths, 1) / 10
+    whole = functools.partial(for_batch, len(inputs))
+    measurement.rounding(
+        _on_device(network), whole, reading, inputs, reading(inputs), lengths, found
+    )
+    measurement.require_no_steeper_move(reading, inputs, lengths, found)
+    return found
+
+
+def _on_device(network: Network) -> Network:
+    return lambda inputs: network(jnp.asarray(inputs))
 
 
 def class_count(single: Program) -> int:
@@ -121,26 +108,81 @@ def class_count(single: Program) -> int:
 
 @np.errstate(all="ignore")
 def radii(
-    network: Network, single: Program, inputs: np.ndarray, labels: np.ndarray | None
+    network: Network, traced: Program, inputs: np.ndarray, labels: np.ndarray | None
 ) -> np.ndarray:
     """Each example's least lead over a rival, divided by how fast that can shrink."""
-    graph, entries = _checked_graph(network, single)
-    logits = _in_float64(single, inputs)[0].reshape(len(inputs), -1)
-    features, head = graph.affine_tail(entries)
-    # A lead is the difference of two outputs, or else the one logit itself.
-    general_rate = _bound(graph, entries) * math.sqrt(min(entries.size, 2))
-    if entries.size == 1:
-        logits = np.hstack([np.zeros_like(logits), logits])
-        head = np.vstack([np.zeros_like(head), head])
-    labels = logits.argmax(axis=1) if labels is None else labels
-    feature_bound, found = _bound(graph, features), np.zeros(len(inputs))
-    for label in np.unique(labels):
-        rates = feature_bound * np.linalg.norm(head - head[label], axis=1)
-        own = logits[labels == label]
-        leads = own[:, [label]] - own - _ROUNDING * np.abs(own).max(1, keepdims=True)
-        each = np.where(leads > 0, leads / np.minimum(rates, general_rate), 0)
-        found[labels == label] = np.delete(each, label, axis=1).min(axis=1)
+    single, run = without_final_softmax(traced), _on_device(network)
+    has_softmax = single is not traced
+
+    def for_batch(count: int) -> Program:
+        found = _for_batch(network, count, inputs.shape, inputs.dtype)
+        return without_final_softmax(found) if has_softmax else found
+
+    graph, entries = interpreter.read(single)
+    if mixing.examples_meet(for_batch(2)):
+        raise measurement.unlike_alone()
+    if has_softmax:
+        # A softmax saturates and hides errors, so the logits that enter it are compared.
+        run = without_final_softmax(
+            program.trace(network, inputs.shape, inputs.dtype)
+        ).run
+    reading, bound = Reading(single, len(inputs)), _bound(graph, entries)
+    logits = reading(inputs)
+    classes = logits if entries.size > 1 else np.hstack([np.zeros_like(logits), logits])
+    labels = classes.argmax(axis=1) if labels is None else labels
+
+    # Moves of this length can change the class, so they span the region that matters.
+    lengths = np.nan_to_num(_radii(classes, labels, 0, lambda _: bound), posinf=1)
+    whole = functools.partial(for_batch, len(inputs))
+    errors = _MARGIN * measurement.rounding(
+        run, whole, reading, inputs, logits, lengths, bound
+    )
+    # Logits that differ by less than this can round to one probability.
+    errors += has_softmax * _MARGIN * np.finfo(inputs.dtype).eps
+    errors = np.pad(errors, (classes.shape[1] - len(errors), 0))
     # Large inputs can cancel within the network, so their rounding is allowed for too.
-    lengths = np.linalg.norm(inputs.reshape(len(inputs), -1), axis=1)
-    found -= _ROUNDING * lengths
+    found = _radii(
+        classes, labels, errors, _Rates(graph, entries)
+    ) - _ROUNDING * _lengths(inputs)
+    if has_softmax and np.any(
+        (found > 0) & (np.argmax(_on_device(network)(inputs), 1) != labels)
+    ):
+        raise measurement.unlike_alone()
     return np.where(found > 0, found, 0)
+
+
+def _radii(
+    logits: np.ndarray, labels: np.ndarray, errors: Any, rates: Any
+) -> np.ndarray:
+    """`errors` has one number for each class, and so has `rates(label)`."""
+    found = np.zeros(len(logits))
+    for label in np.unique(labels):
+        own = logits[labels == label]
+        # A class that is masked with minus infinity stays there.
+        margins = errors + _ROUNDING * np.abs(np.nan_to_num(own, neginf=0))
+        leads = (own - margins)[:, [label]] - (own + margins)
+        each = np.where(leads > 0, leads / rates(label), 0)
+        found[labels == label] = np.delete(each, label, axis=1).min(axis=1)
+    return found
+
+
+class _Rates:
+    """How fast a class's lead over each rival can shrink, as the input moves."""
+
+    def __init__(self, graph: Graph, entries: Entries) -> None:
+        # A lead is the difference of two outputs, or else the one logit itself.
+        self._general = _bound(graph, entries) * math.sqrt(min(entries.size, 2))
+        classes = max(entries.size, 2)
+        identity = scipy.sparse.eye_array(
+            classes, entries.size, k=entries.size - classes, format="csr"
+        )
+        features, self._head = graph.pull_back(entries, identity)
+        self._squares = np.asarray((self._head * self._head).sum(axis=1))
+        is_used = np.asarray(abs(self._head).sum(axis=0)) != 0
+        self._feature_bound = _bound(graph, features[is_used])
+
+    def __call__(self, label: int) -> np.ndarray:
+        row = self._head.T @ (np.arange(len(self._squares)) == label).astype(float)
+        both = (self._squares + self._squares[label]) * (1 + _ROUNDING)
+        distances = np.sqrt(both - 2 * (self._head @ row))
+        return np.fmin(self._feature_bound * distances, self._general)

@@ -14,12 +14,16 @@ import dataclasses
 import heapq
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 Entries = np.ndarray
-# Earlier entries, and a number for each of them.
-Terms = Iterable[tuple[Entries, np.ndarray | float]]
+# A dense or sparse matrix, whose rows each hold a coefficient for some entries.
+Rows = Any
+# Earlier entries, and a weight or a column of coefficients for each of them.
+Terms = Iterable[tuple[Entries, Any]]
 # An entry is the index of its node, times this, plus its index within the node.
 _STRIDE = 2**32
 
@@ -28,7 +32,8 @@ _STRIDE = 2**32
 class _Node:
     size: int
     inequality: Callable[[np.ndarray], Terms]
-    transpose: Callable[[np.ndarray], Terms] | None
+    transpose: Callable[[Rows], Terms | None] | None
+    origin: Any
     squared_bound: float | None = None
 
 
@@ -37,13 +42,13 @@ class Graph:
 
     Attributes:
       input: the entries of the first node.
-      sorted_pairs: the node that sorts two arrays of entries, by their bytes.
+      sorted_pairs: the node that sorts some pairs of entries, by their bytes.
     """
 
     def __init__(self, shape: Sequence[int]) -> None:
         self._nodes: list[_Node] = []
         self._constants = 0
-        self.sorted_pairs: dict[frozenset[bytes], Entries] = {}
+        self.sorted_pairs: dict[bytes, Entries] = {}
         self.input = self.add(shape, lambda _: ())
         self._nodes[0].squared_bound = 1.0
 
@@ -51,7 +56,8 @@ class Graph:
         self,
         shape: Sequence[int],
         inequality: Callable[[np.ndarray], Terms],
-        transpose: Callable[[np.ndarray], Terms] | None = None,
+        transpose: Callable[[Rows], Terms | None] | None = None,
+        origin: Any = None,
     ) -> Entries:
         """The entries of a new node.
 
@@ -59,10 +65,11 @@ class Graph:
           shape: of the node.
           inequality: from its flat weights to those of earlier entries.
           transpose: for an affine node, from rows of coefficients for its flat entries
-            to those for earlier entries.
+            to those for earlier entries, or to `None` if they would be too many.
+          origin: how it was made, for a rule that bounds it together with a later one.
         """
         size = math.prod(shape)
-        self._nodes.append(_Node(size, inequality, transpose))
+        self._nodes.append(_Node(size, inequality, transpose, origin))
         return ((len(self._nodes) - 1) * _STRIDE + np.arange(size)).reshape(shape)
 
     def constants(self, shape: Sequence[int]) -> Entries:
@@ -70,25 +77,41 @@ class Graph:
         self._constants += math.prod(shape)
         return (np.arange(math.prod(shape)) - self._constants).reshape(shape)
 
-    def bound(self, entries: Entries) -> float:
-        """How far these entries can move together, if the input moves by 1."""
+    def origin(self, entries: Entries) -> tuple[Any, np.ndarray]:
+        """The origin of the one node that holds these, and their places within it."""
+        nodes, places = np.divmod(entries, _STRIDE)
+        is_one = nodes.size and nodes.min() == nodes.max() >= 0
+        return self._nodes[nodes.flat[0]].origin if is_one else None, places
+
+    def bound(self, entries: Entries, source: Entries | None = None) -> float:
+        """How far these entries can move together, if the input moves by 1.
+
+        With `source`, a node that all paths lead through, that moves by 1 instead.
+        """
         weights: dict[int, np.ndarray] = {}
         waiting: list[int] = []
 
         def receive(terms: Terms) -> None:
             for earlier, amounts in terms:
-                for index, summed in self._by_node(earlier, amounts):
+                nodes, places = np.divmod(earlier.ravel(), _STRIDE)
+                amounts = np.broadcast_to(np.ravel(amounts), nodes.shape)
+                for index in np.unique(nodes[nodes >= 0]).tolist():
                     if index not in weights:
                         heapq.heappush(waiting, -index)
+                    chosen, size = nodes == index, self._nodes[index].size
+                    summed = np.bincount(places[chosen], amounts[chosen], size)
                     weights[index] = weights.get(index, 0) + summed
 
         receive([(entries, 1.0)])
         while waiting:
             index = -heapq.heappop(waiting)
             node, own = self._nodes[index], weights.pop(index)
+            known = node.squared_bound
+            if source is not None:
+                known = 1.0 if index == source.flat[0] // _STRIDE else None
             # Stopping at a node with a known bound keeps the cost linear in the depth.
-            if not waiting and node.squared_bound is not None:
-                return math.sqrt(own.max() * node.squared_bound)
+            if not waiting and known is not None:
+                return math.sqrt(own.max() * known)
             receive(node.inequality(own))
         return 0.0
 
@@ -96,32 +119,42 @@ class Graph:
         """Saves the bound of the node whose entries these are, for later searches."""
         self._nodes[entries.flat[0] // _STRIDE].squared_bound = self.bound(entries) ** 2
 
-    def affine_tail(self, entries: Entries) -> tuple[Entries, np.ndarray]:
-        """The features x and the matrix M such that these entries are Mx + b."""
-        rows = dict(self._by_node(entries.ravel(), np.eye(entries.size), rows=True))
-        while rows and (transpose := self._nodes[max(rows)].transpose) is not None:
-            for earlier, amounts in transpose(rows.pop(max(rows))):
-                for index, summed in self._by_node(earlier, amounts, rows=True):
-                    rows[index] = rows.get(index, 0) + summed
-        features = [
-            index * _STRIDE + np.arange(x.shape[1]) for index, x in rows.items()
-        ]
-        matrix = np.hstack([np.zeros((entries.size, 0)), *rows.values()])
-        is_used = matrix.any(axis=0)
-        return np.concatenate([np.zeros(0, int), *features])[is_used], matrix[
-            :, is_used
-        ]
+    def pull_back(self, entries: Entries, rows: Rows) -> tuple[Entries, Rows]:
+        """The features x and the matrix M such that rows·entries is Mx + b.
 
-    def _by_node(
-        self, entries: Entries, amounts: np.ndarray | float, rows: bool = False
-    ) -> Iterable[tuple[int, np.ndarray]]:
-        """For each node among the entries, the summed amounts at each of its own."""
-        shape = (len(amounts), entries.size) if rows else (1, entries.size)  # type: ignore[arg-type]
-        amounts = np.broadcast_to(np.reshape(amounts, (shape[0], -1)), shape)
-        nodes, places = np.divmod(entries.ravel(), _STRIDE)
-        for index in np.unique(nodes[nodes >= 0]).tolist():
-            chosen, size = nodes == index, self._nodes[index].size
-            sums = np.stack(
-                [np.bincount(places[chosen], x[chosen], size) for x in amounts]
-            )
-            yield index, sums if rows else sums[0]
+        It goes back until the latest node among the features is not affine.
+        """
+        features, rows = _merged([(entries, rows)])
+        while features.size:
+            index = features[-1] // _STRIDE
+            node, first = self._nodes[index], np.searchsorted(features, index * _STRIDE)
+            if node.transpose is None:
+                break
+            own = rows[:, first:]
+            if len(features) - first < node.size:
+                own = scipy.sparse.csr_array(own) @ _selector(
+                    features[first:] % _STRIDE, node.size
+                )
+            if (terms := node.transpose(own)) is None:
+                break
+            features, rows = _merged([(features[:first], rows[:, :first]), *terms])
+        return features, rows
+
+
+def _selector(places: np.ndarray, size: int) -> Rows:
+    """Multiplied from the right, it adds each column to its place, if that is one."""
+    (kept,) = np.nonzero(places >= 0)
+    ones = np.ones(len(kept)), (kept, places[kept])
+    return scipy.sparse.csr_array(ones, (len(places), size))
+
+
+def _merged(terms: Terms) -> tuple[Entries, Rows]:
+    """The terms with each entry once and in order, and without constants."""
+    flat = [(entries.ravel(), rows) for entries, rows in terms]
+    features = np.unique(np.concatenate([entries[entries >= 0] for entries, _ in flat]))
+    parts = [
+        rows
+        @ _selector(np.where(x >= 0, np.searchsorted(features, x), -1), len(features))
+        for x, rows in flat
+    ]
+    return features, sum(parts[1:], parts[0])

@@ -5,10 +5,18 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from stiefax._certify import assumption, rules
+from stiefax._certify import blocks, lengths, marks, rules
 from stiefax._certify.graph import Entries, Graph
+from stiefax._certify.lengths import Squares
 from stiefax._certify.program import Operation, Program, Variable
-from stiefax._certify.values import Assumed, Comparison, Value, refusal
+from stiefax._certify.values import (
+    Assumed,
+    Comparison,
+    Value,
+    entries_of,
+    nonlinear,
+    refusal,
+)
 
 # The only primitives that can take a comparison, which they do as their first operand.
 _CHOICES = "select_n", "convert_element_type"
@@ -27,16 +35,17 @@ def read(program: Program) -> tuple[Graph, Entries]:
         results = results if isinstance(results, list) else [results]
         known.update(zip(operation.results, results, strict=True))
     outputs = list(map(value_of, program.outputs))
-    if any(isinstance(output, Comparison | Assumed) for output in outputs):
+    if any(isinstance(output, Comparison | Assumed | Squares) for output in outputs):
         raise ValueError(
-            "The network returns a truth value, or a value from inside a function that "
-            "was given to assume. Return the logits alone."
+            "The network returns a truth value, a sum of squares, or a value from "
+            "inside a function that was given to assume. Return the logits alone."
         )
-    return graph, np.concatenate([rules.entries_of(graph, x).ravel() for x in outputs])
+    return graph, np.concatenate([entries_of(graph, x).ravel() for x in outputs])
 
 
 def _apply(graph: Graph, operation: Operation, operands: list[Any]) -> Any:
-    if operation.name == assumption.END:
+    role = operation.equation.params["role"] if operation.name == marks.NAME else None
+    if role == "assumed result":
         return _end_assumption(graph, operation, *operands)
     if inside := [x for x in operands if isinstance(x, Assumed)]:
         if not all(x is inside[0] or isinstance(x, np.ndarray) for x in operands):
@@ -50,13 +59,17 @@ def _apply(graph: Graph, operation: Operation, operands: list[Any]) -> Any:
             index or operation.name not in _CHOICES
         ):
             raise refusal(operand.operation, "a truth value jumps")
-    if operation.name == assumption.START:
-        return Assumed(operands[0])
-    if operation.name not in rules.RULES:
-        raise refusal(operation, "it has no rule")
     for dtype in (result.dtype for result in operation.results):
         if jnp.issubdtype(dtype, jnp.inexact) and dtype not in (np.float32, np.float64):
             raise refusal(operation, f"it computes in {dtype}, and not float32 or 64")
+    if (result := lengths.apply(graph, operation, operands)) is not None:
+        return result
+    if role == "assumed argument":
+        return Assumed(operands[0])
+    if role is not None:
+        return blocks.RULES[role](graph, operation, *operands)
+    if operation.name not in rules.RULES:
+        raise refusal(operation, "it has no rule")
     return rules.RULES[operation.name](graph, operation, *operands)
 
 
@@ -69,7 +82,7 @@ def _end_assumption(
     if result.argument is not argument:
         raise _escape(operation)
     constant = operation.equation.params["constant"]
-    return rules.nonlinear(graph, operation, argument, constant)
+    return nonlinear(graph, operation, argument, constant)
 
 
 def _escape(operation: Operation) -> ValueError:

@@ -26,16 +26,24 @@ _CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
+# A ResNet of a thousand layers has about 12,000 operations, and an RNN about ten for
+# each step. Writing out this many takes seconds.
+MOST_OPERATIONS = 100_000
 _LIBRARIES = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
 _LIBRARIES += [str(Path(__file__).parents[1]), "<"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Variable:
-    """An array that depends on the input."""
+    """An array that depends on the input.
+
+    Attributes:
+      holds_only_numbers: false if an infinite or NaN constant may have entered it.
+    """
 
     shape: tuple[int, ...]
     dtype: DTypeLike
+    holds_only_numbers: bool = True
 
 
 class Operation(NamedTuple):
@@ -49,6 +57,12 @@ class Operation(NamedTuple):
     @property
     def name(self) -> str:
         return self.equation.primitive.name
+
+    @property
+    def meets_only_numbers(self) -> bool:
+        return all(
+            x.holds_only_numbers for x in self.operands if isinstance(x, Variable)
+        )
 
     def source(self) -> str:
         """The innermost line of the user's own code that led here."""
@@ -66,6 +80,15 @@ class Operation(NamedTuple):
     def in_float64(self, *operands: Any) -> list[Any]:
         """`apply` in double precision. Call it with JAX's 64 bits enabled."""
         params = self.equation.params
+        if self.name == "scatter-add":
+            wide: Any = (jnp.asarray(x, _widened(x.dtype)) for x in operands)
+            return [
+                jax.lax.scatter_add(
+                    *wide,
+                    dimension_numbers=params["dimension_numbers"],
+                    mode=params["mode"],
+                )
+            ]
         if any(core.jaxprs_in_params(params)):
             # Inside `assume` there may be a body, which is typed for its own operands.
             pairs = zip(operands, self.equation.invars, strict=True)
@@ -86,17 +109,33 @@ class Program(NamedTuple):
     operations: list[Operation]
     outputs: list[Any]
 
-    def in_float64(self, example: Any) -> list[Any]:
-        """The outputs in double precision. Call it with JAX's 64 bits enabled."""
-        values = {self.input: example}
+    def run(
+        self, inputs: Any, apply: Callable[..., Any] = Operation.apply
+    ) -> list[Any]:
+        """The outputs, where `apply(operation, *operands)` gives each one's results."""
+        values = {self.input: inputs}
 
         def read(operand: Any) -> Any:
             return values[operand] if isinstance(operand, Variable) else operand
 
         for operation in self.operations:
-            results = operation.in_float64(*map(read, operation.operands))
+            results = apply(operation, *map(read, operation.operands))
             values.update(zip(operation.results, results, strict=True))
         return list(map(read, self.outputs))
+
+    def in_float64(self, inputs: Any) -> list[Any]:
+        """The outputs in double precision. Call it with JAX's 64 bits enabled."""
+        return self.run(inputs, Operation.in_float64)
+
+    def returning(self, outputs: Sequence[Any]) -> "Program":
+        """The part of the program that these outputs need."""
+        needed = {each for each in outputs if isinstance(each, Variable)}
+        kept = []
+        for operation in reversed(self.operations):
+            if needed.intersection(operation.results):
+                needed.update(x for x in operation.operands if isinstance(x, Variable))
+                kept.append(operation)
+        return Program(self.input, kept[::-1], list(outputs))
 
 
 def trace(
@@ -104,17 +143,8 @@ def trace(
 ) -> Program:
     """The program of a function of one array, without what its outputs do not need."""
     given, writer = Variable(shape, dtype), _Writer()
-    # The constants are computed as a CPU would, whatever the device.
-    with jax.default_matmul_precision("highest"):
-        outputs = writer.call(network, [given], ())
-    needed = {each for each in outputs if isinstance(each, Variable)}
-    kept = []
-    for operation in reversed(writer.operations):
-        if needed.intersection(operation.results):
-            needed.update(x for x in operation.operands if isinstance(x, Variable))
-            operands = list(map(_on_host, operation.operands))
-            kept.append(operation._replace(operands=operands))
-    return Program(given, kept[::-1], list(map(_on_host, outputs)))
+    outputs = list(map(_on_host, writer.call(network, [given], ())))
+    return Program(given, writer.operations, outputs).returning(outputs)
 
 
 class _Writer:
@@ -122,6 +152,7 @@ class _Writer:
 
     def __init__(self) -> None:
         self.operations: list[Operation] = []
+        self._equations = 0
 
     def call(self, function: Any, operands: Sequence[Any], callers: Any) -> list[Any]:
         types = [jax.ShapeDtypeStruct(np.shape(x), _dtype(x)) for x in operands]
@@ -151,8 +182,18 @@ class _Writer:
         within = *callers, equation
         if name in _CALLS:
             return self._body(params[_CALLS[name]], operands, within)
+        operation = Operation(equation, operands, [], callers)
+        if equation.effects:
+            raise ValueError(
+                f"{name!r} at {operation.source()} has an effect, such as a write to a "
+                "reference or a print. No bound can follow that, so remove it."
+            )
         if not any(isinstance(operand, Variable) for operand in operands):
             return _bind(equation, operands)
+        self._require_room(operation, _size(equation))
+        self._equations += 1
+        if name == "scatter" and params["update_jaxpr"] is not None:
+            return self._apply_at(operation, within)
         if name == "scan":
             return self._scan(equation, operands, within)
         if name == "cond" and not isinstance(operands[0], Variable):
@@ -171,9 +212,54 @@ class _Writer:
                     return operands[fixed:]
                 body = params["body_jaxpr"]
                 operands[fixed:] = self._body(body, operands[tested:], within)
-        results = [Variable(x.aval.shape, x.aval.dtype) for x in equation.outvars]
+        operands = list(map(_on_host, operands))
+        is_real = _gives_only_numbers(name, operands)
+        results = [
+            Variable(x.aval.shape, x.aval.dtype, is_real) for x in equation.outvars
+        ]
         self.operations.append(Operation(equation, operands, results, callers))
         return results
+
+    def _require_room(self, operation: Operation, count: int) -> None:
+        if self._equations + count > MOST_OPERATIONS:
+            raise ValueError(
+                f"With its loops written out, the network passes the limit of "
+                f"{MOST_OPERATIONS:,} operations at {operation.source()}. Bound "
+                "its parts one by one, and multiply their bounds."
+            )
+
+    def _apply_at(self, operation: Operation, callers: Any) -> list[Any]:
+        """`x.at[indices].apply(function)`, as a choice between x and function(x)."""
+        target, indices, updates = operation.operands
+        params = operation.equation.params
+        if isinstance(indices, Variable):
+            raise ValueError(
+                f"The indices at {operation.source()} depend on the input, and so jump. Use constant ones."
+            )
+        zeros, ones = (
+            jnp.zeros(target.shape, "int32"),
+            jnp.ones(np.shape(updates), "int32"),
+        )
+        counts = np.asarray(
+            jax.lax.scatter_add(
+                zeros, indices, ones, params["dimension_numbers"], mode=params["mode"]
+            )
+        )
+
+        def function(x: Any, update: Any) -> Any:
+            return jax.core.eval_jaxpr(
+                params["update_jaxpr"], params["update_consts"], x, update
+            )[0]
+
+        def applied(x: Any) -> Any:
+            # `apply` ignores the updates, and applies it again at a repeated index.
+            for count in range(counts.max(initial=0)):
+                x = jnp.where(
+                    counts > count, jnp.vectorize(function)(x, jnp.zeros_like(x)), x
+                )
+            return x
+
+        return self.call(applied, [target], callers)
 
     def _scan(self, equation: Any, operands: list[Any], callers: Any) -> list[Any]:
         body, length = equation.params["jaxpr"], equation.params["length"]
@@ -199,6 +285,28 @@ class _Writer:
             for column in zip(*map(rows.get, range(length)), strict=True)
         ]
         return carry + stacked
+
+
+def _size(equation: Any) -> int:
+    """About how many operations it is once written out, a `while` running once."""
+    bodies = core.jaxprs_in_params(equation.params)
+    inner = sum(_size(each) for body in bodies for each in body.eqns)
+    return max(inner, 1) * (
+        equation.params["length"] if equation.primitive.name == "scan" else 1
+    )
+
+
+def _gives_only_numbers(name: str, operands: Sequence[Any]) -> bool:
+    if (
+        name == "div"
+        and not isinstance(operands[1], Variable)
+        and not operands[1].all()
+    ):
+        return False
+    return all(
+        x.holds_only_numbers if isinstance(x, Variable) else np.isfinite(x).all()
+        for x in operands
+    )
 
 
 def _bind(equation: Any, operands: Sequence[Any], **changed: Any) -> list[Any]:

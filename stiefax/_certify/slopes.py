@@ -1,8 +1,9 @@
-"""The largest slope of a function of one number, by interval arithmetic.
+"""The slopes of a function of one number, by interval arithmetic.
 
 The real line is cut into cells. On each, every step of the function gets an interval
 for its value and one for its slope. So an activation is bounded by what it computes,
-however it was written.
+however it was written. A cell that touches a pole, or leaves a function's domain, gets
+the value NaN, which every later step passes on.
 """
 
 import operator
@@ -13,9 +14,9 @@ import numpy as np
 import scipy.special
 from jax.typing import ArrayLike
 
-# The cells grow by 2% from 1e-5 to 1e3, which overestimates a smooth slope by about as
-# much. From there they double, up to the largest float32.
-_POSITIVE = np.concatenate([1e-5 * 1.02 ** np.arange(931), 2.0 ** np.arange(11, 129)])
+# The cells grow by 2% from 1e-5 to beyond the largest float32, which overestimates a
+# smooth slope by about as much.
+_POSITIVE = 1e-5 * 1.02 ** np.arange(5064)
 _EDGES = np.concatenate([-_POSITIVE, [0], _POSITIVE])
 
 # The least and the greatest number for each cell, along the first axis.
@@ -47,9 +48,17 @@ def _smooth(function: Any, derivative: Any) -> Callable[[Enclosure], Enclosure]:
     return rule
 
 
+def _logarithm(x: Enclosure) -> Enclosure:
+    return _smooth(np.log, np.reciprocal)(_undefined(x, x.value[0] <= 0))
+
+
+def _undefined(x: Enclosure, where: np.ndarray) -> Enclosure:
+    return Enclosure(np.where(where, np.nan, x.value), x.slope)
+
+
 def _wave(x: Enclosure) -> Enclosure:
     unit = _hull(-np.ones_like(x.value[0]), 1)
-    return Enclosure(unit, _times(unit, x.slope))
+    return _undefined(Enclosure(unit, _times(unit, x.slope)), np.isnan(x.value).any(0))
 
 
 def _add(x: Enclosure, y: Enclosure) -> Enclosure:
@@ -65,8 +74,8 @@ def _multiply(x: Enclosure, y: Enclosure) -> Enclosure:
     return Enclosure(_times(x.value, y.value), slope)
 
 
-def _power(x: Enclosure, y: int) -> Enclosure:
-    # Near a pole, the extreme at zero is infinite.
+def _power(x: Enclosure, y: float) -> Enclosure:
+    x = _undefined(x, (y < 0) & (x.value[0] <= 0) & (x.value[1] >= 0))
     return _smooth(lambda x: x**y, lambda x: y * x ** (y - 1))(x)
 
 
@@ -92,12 +101,12 @@ RULES: dict[str, Callable[..., Enclosure]] = {
     "sign": _smooth(np.sign, lambda x: np.where(x == 0, np.inf, 0)),
     "square": lambda x: _power(x, 2),
     "integer_pow": _power,
-    "sqrt": _smooth(np.sqrt, lambda x: x**-0.5 / 2),
-    "rsqrt": _smooth(lambda x: x**-0.5, lambda x: x**-1.5 / -2),
+    "sqrt": lambda x: _power(x, 0.5),
+    "rsqrt": lambda x: _power(x, -0.5),
     "exp": _smooth(np.exp, np.exp),
     "expm1": _smooth(np.expm1, np.exp),
-    "log": _smooth(np.log, np.reciprocal),
-    "log1p": _smooth(np.log1p, lambda x: 1 / (1 + x)),
+    "log": _logarithm,
+    "log1p": lambda x: _logarithm(x._replace(value=x.value + 1)),
     "tanh": _smooth(np.tanh, lambda x: np.cosh(x) ** -2),
     "logistic": _smooth(scipy.special.expit, lambda x: np.cosh(x / 2) ** -2 / 4),
     "atan": _smooth(np.arctan, lambda x: 1 / (1 + x**2)),
@@ -114,7 +123,7 @@ class Step(NamedTuple):
     """One step of a function. An operand is an earlier result's index, or a constant.
 
     The function's argument is result 0. The name of a comparison stands for a choice,
-    whose operands are the argument, a threshold, and the results for no and for yes.
+    whose operands are the value tested, a threshold, and the results for no and for yes.
     """
 
     name: str
@@ -122,27 +131,34 @@ class Step(NamedTuple):
     params: dict[str, Any]
 
 
-def largest(steps: Sequence[Step]) -> float:
-    """A bound on the slope. It is infinite at a jump, or if it keeps growing."""
+def extremes(steps: Sequence[Step]) -> Interval:
+    """The least and the greatest slope. They are infinite at a jump or a pole."""
+    unbounded = np.array([-np.inf, np.inf])
     constants = [
         x for step in steps for x in step.operands if isinstance(x, np.ndarray)
     ]
     # The kinks and the thresholds are among these, and must not lie inside a cell.
     special = np.array([x.flat[0] for x in constants if np.isfinite(x.flat[0])])
     edges = np.unique(np.concatenate([_EDGES, special, -special]))
-    choices = [step for step in steps if step.name in COMPARISONS]
-    if any(step.operands[0] != 0 or np.ptp(step.operands[1]) != 0 for step in choices):
-        return np.inf
     with np.errstate(all="ignore"):
-        for step in choices:
+        for step in filter(_tests_the_argument, steps):
             threshold = np.full(3, np.ravel(step.operands[1])[0])
             sides = np.nextafter(threshold, [-np.inf, threshold[0], np.inf])
             if np.ptp(_enclose(steps, threshold, threshold, sides).value) != 0:
-                return np.inf
+                return unbounded
         low, high = edges[:-1], edges[1:]
-        slopes = np.abs(_enclose(steps, low, high, (low + high) / 2).slope).max(0)
-    is_growing = max(slopes[0], slopes[-1]) > slopes[1:-1].max()
-    return np.inf if is_growing or np.isnan(slopes).any() else float(slopes.max())
+        found = _enclose(steps, low, high, (low + high) / 2)
+    sizes = np.abs(found.slope).max(0)
+    is_growing = max(sizes[0], sizes[-1]) > sizes[1:-1].max()
+    if is_growing or np.isnan(found).any() or np.isinf(sizes).any():
+        return unbounded
+    return np.array([found.slope.min(), found.slope.max()])
+
+
+def _tests_the_argument(step: Step) -> bool:
+    """Whether it is a choice that switches at one place, which is a cell's edge."""
+    name, operands, _ = step
+    return name in COMPARISONS and operands[0] == 0 and np.ptp(operands[1]) == 0
 
 
 def _enclose(
@@ -157,12 +173,21 @@ def _enclose(
             return results[operand]
         return Enclosure(zeros + [[operand.min()], [operand.max()]], zeros)
 
-    for name, operands, params in steps:
-        if name in COMPARISONS:
-            _, threshold, no, yes = map(read, operands)
-            is_yes = COMPARISONS[name](inside, threshold.value[0])
-            results.append(Enclosure(*np.where(is_yes, yes, no)))
-        else:
-            exponent = [params["y"]] if name == "integer_pow" else []
-            results.append(RULES[name](*map(read, operands), *exponent))
+    for step in steps:
+        operands = list(map(read, step.operands))
+        if step.name not in COMPARISONS:
+            exponent = [step.params["y"]] if step.name == "integer_pow" else []
+            results.append(RULES[step.name](*operands, *exponent))
+            continue
+        tested, threshold, no, yes = operands
+        is_direct = _tests_the_argument(step)
+        is_yes = COMPARISONS[step.name](
+            inside if is_direct else tested.value[0], threshold.value[0]
+        )
+        # Any other choice has to stay on one side of its threshold, within each cell.
+        is_clear = (tested.value[0] > threshold.value[1]) | (
+            tested.value[1] < threshold.value[0]
+        )
+        chosen = Enclosure(*np.where(is_yes, yes, no))
+        results.append(_undefined(chosen, ~(is_clear | is_direct)))
     return results[-1]

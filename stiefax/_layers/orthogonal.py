@@ -23,7 +23,7 @@ from jax.typing import DTypeLike
 
 from stiefax._base import checks, linalg
 from stiefax._base.linalg import matmul
-from stiefax._step import orthogonalize
+from stiefax._layers.parameters import Parameter
 
 Padding = Literal["CIRCULAR", "SAME", "VALID"]
 Shape = tuple[int, ...]
@@ -92,19 +92,22 @@ class Convolution(NamedTuple):
         def init(key: Array, shape: Shape, dtype: DTypeLike) -> Array:
             _, channels, half = shape
             halves = [index % 2 for each in self.filters[name] for index in range(each)]
-            if channels % 2 and any(halves) and max(self.strides) == 1:
-                raise ValueError(
-                    f"With {channels} channels the filters cannot cancel, so the layer "
-                    "cannot start as kernel_init's matrix. Make the larger number of "
-                    "channels even, or drop kernel_init."
-                )
             basis = haar(key, (channels, 2 * half), dtype)
             return jnp.stack(jnp.split(basis, 2, axis=1))[np.array(halves)]
 
         return init  # type: ignore[return-value]
 
+    def require_cancelling(self, channels: int) -> None:
+        if channels % 2 and max(self.kernel_size) > 2 and max(self.strides) == 1:
+            raise ValueError(
+                f"With {channels} channels in a group the filters cannot cancel, so the "
+                "layer cannot start as kernel_init's matrix. Make the larger number of "
+                "a group's channels even, or drop kernel_init."
+            )
+
     def kernel(self, params: Mapping[str, Array]) -> Array:
         """The plain kernel `(*kernel_size, inputs, features)`, in at least float32."""
+        require_one_layer(params, self.feature_group_count)
         matrices = {
             name: linalg.widen(params[name]) for name in params if name != "bias"
         }
@@ -137,72 +140,122 @@ class Convolution(NamedTuple):
             kernel = rows.reshape(*kernel.shape[:-1], -1)
         return kernel.mT
 
-    def apply(self, layer: Any, params: Mapping[str, Array], inputs: Array) -> Array:
-        """What Flax's `Conv` computes with the plain kernel."""
-        rank, is_circular = len(self.strides), self.padding == "CIRCULAR"
+    @property
+    def spans(self) -> list[int]:
+        """The distance from the first tap to the last, along each axis."""
+        return np.multiply(
+            np.subtract(self.kernel_size, 1), self.kernel_dilation
+        ).tolist()
+
+    @property
+    def axes(self) -> jax.lax.ConvDimensionNumbers:
+        rank = len(self.strides)
+        channels_last = 0, rank + 1, *range(1, rank + 1)
+        kernel = rank + 1, rank, *range(rank)
+        return jax.lax.ConvDimensionNumbers(channels_last, kernel, channels_last)
+
+    def as_batch(self, layer: Any, inputs: Array) -> Array:
+        """The inputs with one batch axis."""
+        rank = len(self.strides)
         if not isinstance(size := layer.kernel_size, Sequence) and inputs.ndim != 4:
             raise ValueError(
                 f"The inputs have shape {inputs.shape}, for which kernel_size={size} "
                 f"has two readings. Write ({size},) for one spatial axis, or ({size}, "
                 f"{size}) for two."
             )
-        spatial = inputs.shape[-rank - 1 : -1]
-        if len(spatial) < rank or (is_circular and any(np.mod(spatial, self.strides))):
+        if inputs.ndim <= rank:
+            raise ValueError(
+                f"The inputs have shape {inputs.shape}, but need {rank} spatial axes "
+                "before the channels. Give kernel_size one entry for each that they have."
+            )
+        return inputs.reshape(-1, *inputs.shape[-rank - 1 :])
+
+    def apply(self, layer: Any, params: Mapping[str, Array], inputs: Array) -> Array:
+        """What Flax's `Conv` computes with the plain kernel."""
+        rank, is_circular = len(self.strides), self.padding == "CIRCULAR"
+        images, kernel = promoted(
+            layer, self.as_batch(layer, inputs), self.kernel(params)
+        )
+        if is_circular and any(np.mod(images.shape[1:-1], self.strides)):
             raise ValueError(
                 f"The inputs have shape {inputs.shape}, but need {rank} spatial axes "
                 f"before the channels, with sizes that the strides {self.strides} "
                 "divide. Pad or crop them, or change the strides."
             )
-        images, kernel = _promoted(layer, inputs, self.kernel(params))
-        images = images.reshape(-1, *inputs.shape[-rank - 1 :])
         if is_circular:
-            spans = np.multiply(np.subtract(self.kernel_size, 1), self.kernel_dilation)
-            margins = [(span // 2, span - span // 2) for span in spans.tolist()]
+            margins = [(span // 2, span - span // 2) for span in self.spans]
             images = jnp.pad(images, [(0, 0), *margins, (0, 0)], "wrap")
-        channels_last = 0, rank + 1, *range(1, rank + 1)
         outputs = jax.lax.conv_general_dilated(
             images,
             kernel,
             self.strides,
             "SAME" if self.padding == "SAME" else "VALID",
             rhs_dilation=self.kernel_dilation,
-            dimension_numbers=jax.lax.ConvDimensionNumbers(
-                channels_last, (rank + 1, rank, *range(rank)), channels_last
-            ),
+            dimension_numbers=self.axes,
             feature_group_count=self.feature_group_count,
             precision=layer.precision,
         )
         outputs = outputs.reshape(*inputs.shape[: -rank - 1], *outputs.shape[1:])
-        return _add_bias(layer, params, outputs)
+        return add_bias(layer, params, outputs)
 
 
 def dense(layer: Any, params: Mapping[str, Array], inputs: Array) -> Array:
-    inputs, matrix = _promoted(layer, inputs, linalg.widen(params[MATRIX]))
-    return _add_bias(
+    inputs, matrix = promoted(layer, inputs, linalg.widen(params[MATRIX]))
+    return add_bias(
         layer, params, jnp.matmul(inputs, matrix, precision=layer.precision)
     )
 
 
-def other_init(
-    kernel_init: Initializer | None,
-    options: Convolution | None,
-    name: str,
+def parameters(
+    layer: Any,
+    inputs: int,
+    features: int,
     haar: Initializer,
-) -> Initializer:
-    """The initialiser of a constrained parameter that `kernel_init` does not make."""
-    if options is None or kernel_init is None or name not in options.filters:
-        return haar
-    return options.cancelling(name, haar)
+    options: Convolution | None = None,
+    is_transposed: bool = False,
+) -> dict[str, Parameter]:
+    """The constrained parameters and the bias.
+
+    Args:
+      layer: has `kernel_init`, `use_bias`, `bias_init` and `param_dtype`.
+      inputs: the number of input channels.
+      features: the number of output channels.
+      haar: draws a stack of orthonormal matrices uniformly.
+      options: of a convolution, or `None` for a dense layer.
+      is_transposed: whether the layer is that convolution's adjoint.
+    """
+    dtype, groups = layer.param_dtype, options.feature_group_count if options else 1
+    shapes: dict[str, Shape] = {MATRIX: (inputs, features)}
+    if options is not None:
+        _require_real(dtype)
+        shapes = options.shapes(*(inputs, features)[:: -1 if is_transposed else 1])
+    found = {
+        name: Parameter(haar, shape, dtype, groups=groups)
+        for name, shape in shapes.items()
+    }
+    if layer.kernel_init is not None:
+        found[MATRIX] = found[MATRIX]._replace(
+            init=layer.kernel_init, is_projected=True
+        )
+    if layer.kernel_init is not None and options is not None:
+        options.require_cancelling(max(shapes[MATRIX]))
+        for name in shapes.keys() & options.filters.keys():
+            found[name] = found[name]._replace(init=options.cancelling(name, haar))
+    if layer.use_bias:
+        found["bias"] = Parameter(layer.bias_init, (features,), dtype)
+    return found
 
 
-def nearest(matrix: Array) -> Array:
-    """The polar factor of a tall or a wide matrix, in its own dtype."""
-    if matrix.shape[0] < matrix.shape[1]:
-        return nearest(matrix.T).T
-    return orthogonalize.nearest(matrix).astype(matrix.dtype)
+def require_one_layer(params: Mapping[str, Array], groups: int = 1) -> None:
+    if params[MATRIX].ndim != 2 + (groups > 1):
+        raise ValueError(
+            f"{MATRIX} has shape {params[MATRIX].shape}, so it holds a stack of layers. "
+            "Map over them, as in nnx.vmap(lambda layer: layer.export())(layers), or in "
+            "linen jax.vmap(lambda params: layer.export(params)[1])(params)."
+        )
 
 
-def require_real(dtype: DTypeLike) -> None:
+def _require_real(dtype: DTypeLike) -> None:
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(
             f"param_dtype={jnp.dtype(dtype).name} is not real, and an orthogonal "
@@ -242,12 +295,12 @@ def _pad(kernel: Array, axis: int, widths: tuple[int, int]) -> Array:
     )
 
 
-def _promoted(layer: Any, inputs: Array, kernel: Array) -> tuple[Array, Array]:
+def promoted(layer: Any, inputs: Array, kernel: Array) -> tuple[Array, Array]:
     dtype = jnp.result_type(inputs, kernel) if layer.dtype is None else layer.dtype
     return jnp.asarray(inputs, dtype), kernel.astype(dtype)
 
 
-def _add_bias(layer: Any, params: Mapping[str, Array], outputs: Array) -> Array:
+def add_bias(layer: Any, params: Mapping[str, Array], outputs: Array) -> Array:
     if "bias" not in params:
         return outputs
     bias = params["bias"] if layer.dtype is None else params["bias"].astype(layer.dtype)

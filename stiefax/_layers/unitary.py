@@ -1,14 +1,36 @@
 """The maths of the unitary recurrent cell, shared by its linen and NNX layers."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from stiefax._base import linalg
+from stiefax._layers.parameters import Parameter
 
 
-def check_dtype(dtype: DTypeLike) -> None:
+def parameters(
+    inputs: int,
+    features: int,
+    kernel_init: Any,
+    recurrent_kernel_init: Any,
+    dtype: DTypeLike,
+) -> dict[str, Parameter]:
+    _check_dtype(dtype)
+    return {
+        "recurrent_kernel": Parameter(
+            recurrent_kernel_init, (features, features), dtype
+        ),
+        "input_kernel": Parameter(kernel_init, (inputs, features), dtype),
+        "bias": Parameter(
+            jax.nn.initializers.zeros, (features,), linalg.real_dtype(dtype)
+        ),
+    }
+
+
+def _check_dtype(dtype: DTypeLike) -> None:
     if not jnp.issubdtype(dtype, jnp.complexfloating):
         raise ValueError(
             f"param_dtype={jnp.dtype(dtype).name} is not complex, and a unitary cell's "

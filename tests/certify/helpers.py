@@ -1,7 +1,6 @@
 """What a network can really do, found without the rules."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from tests import oracle
@@ -25,7 +24,3 @@ def steepest(network, shape, seed=0):
     first, second = np.triu_indices(12, 1)
     moves = (np.linalg.norm(x[first] - x[second], axis=1) for x in (outputs, points))
     return max(norms.max(), np.divide(*moves).max())
-
-
-def matrix(*shape, seed=0):
-    return jnp.asarray(oracle.normal(shape, seed=seed) / shape[0] ** 0.5)

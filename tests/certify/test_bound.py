@@ -9,11 +9,10 @@ import pytest
 from flax import nnx
 
 from stiefax import lipschitz
-from stiefax._certify import program, rules, slopes
 from stiefax.linen import OrthogonalConv, OrthogonalDense
 from stiefax.lipschitz import assume, bound
 from tests import oracle
-from tests.certify.helpers import matrix, steepest
+from tests.certify.helpers import steepest
 
 KEY = jax.random.key(0)
 SHAPE = 4, 4, 4
@@ -171,116 +170,6 @@ def test_equinox():
     assert bound(jax.vmap(model), IMAGES[0, 0]) == pytest.approx(expected, 1e-6)
 
 
-def window(x, start, combine, size, step, gap=1):
-    return jax.lax.reduce_window(
-        x,
-        start,
-        combine,
-        (1, size, 2, 1),
-        (1, step, 1, 1),
-        "SAME",
-        None,
-        (1, gap, 1, 1),
-    )[:, jnp.arange(4) // step]
-
-
-def scanned(x):
-    def step(carry, inputs):
-        return (jnp.tanh(carry @ inputs[0]) + inputs[1],) * 2
-
-    sequence = matrix(4, 4, 4), x.swapaxes(0, 1)
-    return jax.lax.scan(step, x[:, 0], sequence, reverse=True)[1].swapaxes(0, 1)
-
-
-def convolved(x, seed):
-    kernel, axes = matrix(3, 2, 4, 4, seed=seed), ("NHWC", "HWIO", "NHWC")
-    return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, axes)
-
-
-@jax.custom_jvp
-def misnamed_relu(x):
-    return 3 * x
-
-
-misnamed_relu.defjvps(lambda change, *_: 3 * change)
-
-# Each keeps the shape, and takes another earlier result and a seed.
-BLOCKS = [
-    *(lambda x, *_, f=f: f(x) for f in (*ACTIVATIONS.values(), shifts, masked_shifts)),
-    *(
-        lambda x, *_, f=f: f(x)
-        for f in (jax.nn.gelu, jax.nn.mish, scanned, misnamed_relu)
-    ),
-    lambda x, y, _: x + y,
-    lambda x, y, _: 0.3 * x - y[..., ::-1],
-    lambda x, y, _: jnp.maximum(x, y),
-    lambda x, y, _: jnp.where(x < y, x, y),
-    lambda x, y, _: jnp.concatenate([x[..., 1:], y[..., 1:2]], -1),
-    lambda x, y, _: jnp.stack([x, y], 2)[:, :, 0] + x.at[:, 1].set(y[:, 2]),
-    lambda x, y, _: jax.lax.dynamic_update_slice(x, y[:, :2], (0, 1, 0, 0)),
-    lambda x, y, seed: x @ matrix(4, 4, seed=seed) + jnp.unstack(y, axis=1)[0][:, None],
-    lambda x, _, seed: jnp.einsum("hij,bhjc->bhic", matrix(4, 4, 4, seed=seed), x),
-    lambda x, _, seed: convolved(x, seed),
-    lambda x, _, seed: (
-        (x - 1) / (1 + matrix(4, 4, seed=seed) ** 2) * matrix(4, seed=seed)
-    ),
-    lambda x, _, seed: jnp.take(x, np.random.default_rng(seed).integers(4, size=4), 2),
-    lambda x, *_: jnp.pad(x, [(0, 0), (1, 1), (0, 0), (0, 0)], "edge")[:, :4],
-    lambda x, *_: jnp.pad(x, [(0, 0), (0, 0), (1, 0), (0, 0)], constant_values=2)[
-        :, :, :4
-    ],
-    lambda x, *_: jnp.tile(jax.lax.dynamic_slice_in_dim(x, 1, 2, 3), 2),
-    lambda x, *_: x - x.mean(1, keepdims=True) + x.max(2, keepdims=True),
-    lambda x, *_: jnp.copy(x.min(3, keepdims=True)) * jnp.ones(4),
-    lambda x, *_: window(x, 0.0, jax.lax.add, 3, 2),
-    lambda x, *_: window(x, 0.0, jax.lax.add, 2, 2, gap=2),
-    lambda x, *_: window(x, -np.inf, jax.lax.max, 3, 2),
-    lambda x, *_: window(x, np.inf, jax.lax.min, 2, 1),
-    lambda x, *_: jnp.repeat(lipschitz.l2_pool(x, (2, 1)), 2, 1),
-    lambda x, *_: jax.checkpoint(jnp.negative)(x).transpose(0, 2, 3, 1),
-    lambda x, *_: jax.lax.cond(True, lambda x: 2 * x, jnp.exp, x),
-    lambda x, *_: x * jax.lax.rsqrt(jnp.square(x) + 1) + jnp.log(x**2 + 1) / 2,
-    lambda x, *_: jnp.sqrt(x**2 + 1) - x,
-]
-
-
-def drawn_network(seed):
-    """Four blocks. The first two go through the list, so that every block is drawn."""
-    random = np.random.default_rng(seed)
-    chosen = [2 * seed % len(BLOCKS), (2 * seed + 1) % len(BLOCKS)]
-    chosen = random.permutation([*chosen, *random.integers(len(BLOCKS), size=2)])
-    others = [random.integers(count + 1) for count in range(4)]
-
-    def network(x):
-        results = [x]
-        for index, other in zip(chosen, others, strict=True):
-            results.append(BLOCKS[index](results[-1], results[other], seed))
-        return results[-1]
-
-    return network
-
-
-@pytest.mark.parametrize("seed", range(40))
-@pytest.mark.slow(keep=6)
-def test_no_drawn_network_exceeds_its_bound(seed):
-    network = drawn_network(seed)
-    found = bound(network, IMAGES)
-    assert 0 < steepest(network, SHAPE, seed) <= found * (1 + 1e-5) < np.inf
-
-
-@pytest.mark.slow
-def test_the_drawn_networks_use_every_rule():
-    def all_blocks(x):
-        return [block(x, jnp.abs(x), 0) for block in BLOCKS]
-
-    used = {
-        x.name for x in program.trace(all_blocks, (1, *SHAPE), "float32").operations
-    }
-    # The comparisons share one rule, and so do the identities.
-    others = {*slopes.COMPARISONS, "name", "sharding_constraint", "stop_gradient"}
-    assert rules.RULES.keys() - used - others == {"add_any", "erf", "erfc", "logistic"}
-
-
 def test_only_the_computation_is_trusted():
     @jax.custom_jvp
     def relu(x):
@@ -323,6 +212,48 @@ def test_an_assumption_holds_through_every_transformation():
     assert bound(copies, IMAGES) == pytest.approx(3)
 
 
+@pytest.mark.parametrize(
+    "network",
+    [
+        lambda x: x - x.mean(-1, keepdims=True),
+        lambda x: x - x.mean((1, 2))[:, None, None],
+        lambda x: jnp.linalg.norm(x, axis=-1),
+        lambda x: jnp.sqrt(jnp.sum(x**2, -1, keepdims=True) + 1e-6),
+        lambda x: 2 * jnp.sqrt(nn.avg_pool(jnp.square(x), (2, 2), (2, 2))),
+        lambda x: x.at[:, :2].apply(jnp.tanh),
+        lambda x: jnp.log1p(jnp.abs(x)),
+    ],
+)
+def test_ordinary_parts_have_the_bound_one(network):
+    assert bound(network, IMAGES) == pytest.approx(1, abs=1e-3)
+
+
+ENTRYWISE = (
+    "celu elu gelu hard_sigmoid hard_silu hard_tanh identity leaky_relu log_sigmoid mish "
+    "relu relu6 selu sigmoid silu soft_sign softplus sparse_plus sparse_sigmoid "
+    "squareplus tanh"
+)
+
+
+@pytest.mark.parametrize("name", ENTRYWISE.split())
+def test_every_activation_of_jax_is_read(name):
+    function, grid = getattr(jax.nn, name), np.linspace(-30, 30, 6001, dtype="float32")
+    expected = np.abs(np.diff(oracle.wide(function(grid))) / np.diff(grid)).max()
+    assert expected - 1e-3 <= bound(function, IMAGES) <= 1.1 * expected
+
+
+@pytest.mark.parametrize("factor", [10, 1.001])
+def test_a_network_that_knows_the_size_of_its_batch(factor):
+    with pytest.raises(ValueError, match="in a batch than alone"):
+        bound(lambda x: x * (factor if len(x) > 4 else 1), oracle.normal((8, 3)))
+
+
+def written_to_a_reference(x):
+    reference = jax.new_ref(jnp.zeros_like(x))
+    reference[...] = 99 * x
+    return reference[...] + x
+
+
 def attention(x):
     return jax.nn.softmax(x @ x.mT) @ x
 
@@ -337,6 +268,18 @@ def attention(x):
         ),
         (lambda x: x * x[..., ::-1], "'mul'.*both"),
         (lambda x: x * x, "'mul'.*no limit"),
+        (jnp.log1p, "'log1p'.*pole"),
+        (lambda x: x + jnp.minimum((x * x - 2) ** -1, -1e3), "pole"),
+        (lambda x: jnp.where(jnp.isnan(jnp.sqrt(x)), 5.0, x), "'sqrt'"),
+        (lambda x: jnp.where(jnp.isnan(x + np.nan), 9 * x, x), "chooses|jumps"),
+        (lambda x: jnp.where(jnp.isinf(x / 0), 9 * x, x), "bound"),
+        (written_to_a_reference, "has an effect"),
+        (lambda x: jnp.matmul(x, ROTATION, precision="F16_F16_F16"), "below float32"),
+        (lambda x: x + 10 * jax.nn.relu(x.mean(0) - x - 20), "in a batch than alone"),
+        (lambda x: jax.lax.fori_loop(0, 10**7, lambda _, x: jnp.tanh(x), x), "100,000"),
+        (lambda x: jnp.sum(x * x, -1), "sum of squares"),
+        (lambda x: jnp.sqrt(jnp.sum(x * x, -1) - 1), "sum of squares"),
+        (assume(lambda x: 3 * x, 1), "slope of 3 .*assume"),
         (lambda x: jnp.exp(x), "'exp'"),
         (lambda x: 1 / x, "'div'"),
         (lambda x: jnp.sqrt(jnp.abs(x)), "'sqrt'"),

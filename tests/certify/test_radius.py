@@ -99,7 +99,8 @@ def test_each_rival_has_its_own_rate_at_any_scale(scale):
     head = np.float32([[1, 0.6, -1], [0, 0.8, 0]]) * np.float32(scale)
     bias = np.float32([5, 2, 1]) * np.float32(scale)
     found = certified_radius(lambda x: jnp.abs(x) @ head + bias, np.zeros((1, 2)), [0])
-    assert_close(found, np.array([2.0]))
+    # The logits' rounding in float32 comes off the lead.
+    assert 2 - 1e-5 < found[0] <= 2
 
 
 def test_a_linear_network_has_its_true_radius():
@@ -155,6 +156,56 @@ def test_rounded_logits_give_no_radius():
 
     assert (np.ptp(network(inputs), axis=1) > 0).any()
     assert not certified_radius(network, inputs).any()
+
+
+@pytest.mark.parametrize("count", [1, 500])
+def test_no_point_changes_class_as_the_network_rounds(count):
+    weights = oracle.normal((4, 2))
+    normal = oracle.wide(weights[:, 0] - weights[:, 1])
+    normal /= np.linalg.norm(normal)
+    points = oracle.normal((count, 4), "float64", 1)
+    distances = np.geomspace(1e-3, 0.1, count)
+    points = np.float32(points + np.outer(distances - points @ normal, normal))
+
+    def network(x):
+        return (x + 1e4) @ weights - 1e4 * weights.sum(0)
+
+    radii = certified_radius(network, points, np.zeros(count, int))
+    moved = jnp.asarray(points - 0.999 * np.outer(radii, normal), "float32")
+    assert not network(moved).argmax(1)[radii > 0].any()
+    assert (radii > 0).any() == (count > 1)
+
+
+@pytest.mark.parametrize("ending", [jax.nn.softmax, jax.nn.log_softmax])
+def test_a_final_softmax_has_the_radius_of_its_logits(ending):
+    inputs, head = 30 * oracle.normal((8, 4)), oracle.normal((4, 3), seed=1)
+    expected = certified_radius(lambda x: x @ head, inputs)
+    assert_close(certified_radius(lambda x: ending(x @ head), inputs), expected, 1e-4)
+    with pytest.raises(ValueError, match="No Lipschitz bound"):
+        certified_radius(lambda x: ending(x @ head, axis=0), inputs)
+    with pytest.raises(ValueError, match="in a batch than alone"):
+        certified_radius(lambda x: ending(x @ head * (1 + (len(x) > 4))), inputs)
+
+
+@pytest.mark.parametrize("low", [-np.inf, -1e9])
+def test_a_masked_class_is_no_rival(low):
+    logits, mask = np.float32([[5, 9, 2]]), np.float32([0, low, 0])
+    for network in (lambda x: x + mask, lambda x: jnp.where(mask < 0, low, x)):
+        assert_close(certified_radius(network, logits), np.array([3 / 2**0.5]), 1e-5)
+        assert certified_radius(network, logits, [1]) == 0
+
+
+def test_a_head_of_many_classes():
+    inputs, head = oracle.normal((3, 8)), oracle.normal((8, 50_000), seed=1)
+    logits = oracle.wide(np.abs(inputs)) @ head
+    expected = [
+        np.delete(
+            (x[i] - x) / (np.linalg.norm(head.T - head[:, i], axis=1) + 1e-30), i
+        ).min()
+        for x, i in zip(logits, logits.argmax(1), strict=True)
+    ]
+    found = certified_radius(lambda x: jnp.abs(x) @ head + 1, inputs)
+    assert_close(found, np.array(expected), 1e-4)
 
 
 def test_a_known_loss():

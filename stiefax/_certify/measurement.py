@@ -1,0 +1,208 @@
+"""Checks the reading against the network as its user runs it.
+
+The rules prove a bound for one example, in exact arithmetic. Here the network runs on
+the user's own batch, dtype and device, so nothing rests on the rules or on the trace.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stiefax._certify.program import Program
+
+Network = Callable[[Any], Any]
+
+# Examples are run together while the largest array holds this many numbers, or 8 MiB.
+_BATCH_ENTRIES = 2**20
+# The rounding is measured on the inputs, and on this many perturbed examples.
+_SAMPLES = 64
+# A difference of up to this many machine epsilons needs no explaining.
+_PLAIN_EPSILONS = 128
+# No rounding is taken to explain more than 16 of bfloat16's, the coarsest of a product.
+_MOST_ROUNDING = 16 * 2.0**-8
+# Rounds of the power method, which turn a random move towards the steepest one.
+_ROUNDS = 5
+
+
+@contextlib.contextmanager
+def _in_float64() -> Any:
+    """On the CPU, since a TPU lacks float64."""
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+class Reading:
+    """A program for one example, as a function of many, in float64."""
+
+    def __init__(self, single: Program, count: int) -> None:
+        variables = [
+            single.input,
+            *(x for each in single.operations for x in each.results),
+        ]
+        largest = max(math.prod(variable.shape) for variable in variables)
+        self.size = min(max(_BATCH_ENTRIES // largest, 1), count)
+        self._single, self._compiled = single, jax.jit(self.run)
+
+    def run(self, inputs: Any) -> Any:
+        outputs = jax.vmap(self._single.in_float64)(inputs[:, None])
+        return jnp.concatenate([x.reshape(len(inputs), -1) for x in outputs], 1)
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        parts = []
+        with _in_float64():
+            for start in range(0, len(inputs), self.size):
+                # The last part repeats an example, so that one compilation serves all.
+                rows = np.minimum(np.arange(start, start + self.size), len(inputs) - 1)
+                parts.append(
+                    np.asarray(self._compiled(inputs[rows].astype(np.float64)))
+                )
+        return np.concatenate(parts)[: len(inputs)]
+
+
+def _differences(found: Any, exact: np.ndarray) -> np.ndarray:
+    """The largest for each output, over the examples whose outputs are all defined."""
+    found = np.concatenate(
+        [np.reshape(x, (len(exact), -1)) for x in jax.tree.leaves(found)], 1
+    )
+    if found.shape != exact.shape:
+        raise unlike_alone()
+    is_defined = ~np.isnan(exact).any(axis=1, keepdims=True)
+    return np.max(
+        np.abs(found - exact), 0, where=is_defined & (found != exact), initial=0
+    )
+
+
+def _sizes(values: np.ndarray, axis: int | None = None) -> np.ndarray:
+    return np.max(np.abs(values), axis, where=np.isfinite(values), initial=0)
+
+
+def unlike_alone() -> ValueError:
+    return ValueError(
+        "The network gives an example another result in a batch than alone, so no bound "
+        "holds for one example. Keep examples along the first axis, let nothing depend "
+        "on their number, and put batch norm and dropout into inference mode."
+    )
+
+
+def perturbed(inputs: np.ndarray, lengths: np.ndarray, seed: int) -> np.ndarray:
+    """The inputs, with the first few each moved by its length in a random direction."""
+    count, moved = min(len(inputs), _SAMPLES), inputs.copy()
+    moves = np.random.default_rng(seed).standard_normal((count, inputs[0].size))
+    moves *= (lengths[:count] / np.linalg.norm(moves, axis=1))[:, None]
+    moved[:count] += moves.reshape(moved[:count].shape).astype(inputs.dtype)
+    return moved
+
+
+def rounding(
+    run: Network,
+    whole: Callable[[], Program],
+    reading: Reading,
+    inputs: np.ndarray,
+    exact: np.ndarray,
+    lengths: np.ndarray,
+    bound: float,
+) -> np.ndarray:
+    """For each output, the most by which the running network differs from its reading.
+
+    Args:
+      run: the network, on the batch as its user has it.
+      whole: traces the program for that batch.
+      reading: of the network.
+      inputs: the batch.
+      exact: the reading's outputs for it.
+      lengths: how far each example is perturbed.
+      bound: of the network.
+    """
+    found = _differences(run(inputs), exact)
+    # An output may be small only because its terms cancel.
+    sizes = np.fmax(_sizes(exact, 0), bound * _sizes(inputs))
+    if not np.all(
+        found <= _PLAIN_EPSILONS * np.finfo(inputs.dtype).eps * _sizes(exact, 0)
+    ):
+        # In float64 the rounding is gone, and any other cause of a difference stays.
+        program = whole()
+        with _in_float64():
+            joint = jax.jit(program.in_float64)(inputs.astype(np.float64))
+        if not np.all(
+            _differences(joint, exact)
+            <= _PLAIN_EPSILONS * np.finfo("float32").eps * _sizes(exact, 0)
+        ):
+            raise unlike_alone()
+    for seed in range(math.ceil(_SAMPLES / len(inputs))):
+        moved = perturbed(inputs, lengths, seed)
+        outputs = [
+            np.reshape(x, (len(inputs), -1))[:_SAMPLES]
+            for x in jax.tree.leaves(run(moved))
+        ]
+        nearby = reading(moved[:_SAMPLES])
+        _require_within(
+            bound, inputs[:_SAMPLES], moved[:_SAMPLES], exact[:_SAMPLES], nearby
+        )
+        found, sizes = (
+            np.maximum(found, _differences(outputs, nearby)),
+            np.maximum(sizes, _sizes(nearby, 0)),
+        )
+    if not np.all(found <= _MOST_ROUNDING * sizes):
+        raise ValueError(
+            f"As it runs, the network differs from its float64 reading by {found.max():.2g}, "
+            "which is too much for rounding. Look for state that changes between calls, "
+            "for an overflow, and for large terms that cancel."
+        )
+    return found
+
+
+def require_no_steeper_move(
+    reading: Reading, inputs: np.ndarray, lengths: np.ndarray, bound: float
+) -> None:
+    """Attacks the bound. Derivatives only suggest the moves, so they need not be true."""
+    count = min(reading.size, _SAMPLES)
+    inputs, lengths = inputs[:count].astype(np.float64), lengths[:count]
+    moved, exact = perturbed(inputs, lengths, 0), reading(inputs)
+    try:
+        # Compiled as a whole, a long chain of entrywise derivatives can take minutes.
+        with _in_float64():
+            _, pull_back = jax.vjp(reading.run, inputs)
+            pull_back(exact)
+    except (NotImplementedError, ValueError):
+        # Inside `assume` there may be a loop or a callback without a derivative.
+        return
+    for _ in range(_ROUNDS):
+        nearby = reading(moved)
+        _require_within(bound, inputs, moved, exact, nearby)
+        with _in_float64():
+            moves = np.array(*pull_back(np.nan_to_num(nearby - exact))).reshape(
+                count, -1
+            )
+        moves *= (lengths / np.linalg.norm(moves, axis=1))[:, None]
+        moved = inputs + np.nan_to_num(moves, posinf=0, neginf=0).reshape(inputs.shape)
+
+
+def _require_within(
+    bound: float,
+    inputs: np.ndarray,
+    moved: np.ndarray,
+    before: np.ndarray,
+    after: np.ndarray,
+) -> None:
+    moves = np.linalg.norm(
+        (moved.astype(float) - inputs).reshape(len(inputs), -1), axis=1
+    )
+    changes = np.linalg.norm(np.where(after == before, 0, after - before), axis=1)
+    # A body inside `assume` may round in float32.
+    allowance = (
+        _PLAIN_EPSILONS
+        * np.finfo("float32").eps
+        * (_sizes(before, 1) + _sizes(after, 1) + changes)
+    )
+    is_steeper = (moves > 0) & (changes - allowance > bound * moves)
+    if is_steeper.any():
+        raise ValueError(
+            f"The network has a slope of {np.max((changes / moves)[is_steeper]):.4g} near "
+            f"the inputs, but its reading gave the bound {bound:.4g}. Check each constant "
+            "that was given to assume. If none is too small, report this as a bug."
+        )
