@@ -22,11 +22,11 @@ from stiefax.rotate.__main__ import parse_arguments
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 # For each variant, the command's flags and the parts that are turned off.
 VARIANTS: dict[str, tuple[list[str], dict[str, bool]]] = {
-    "default": ([], {}),
-    "iq4_nl": (["--format=iq4_nl"], {}),
+    "iq4_nl": ([], {}),
+    "q4_0": (["--format=q4_0"], {}),
     "for GPTQ": (["--no-keep-tied", "--format=int-symmetric"], {}),
-    "scales alone": ([], {"rotates_values": False}),
-    "rotations alone": (["--no-keep-tied"], {"scales": False}),
+    "scales alone": (["--format=q4_0"], {"rotates_values": False}),
+    "rotations alone": (["--no-keep-tied", "--format=q4_0"], {"scales": False}),
 }
 
 

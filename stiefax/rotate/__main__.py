@@ -33,13 +33,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "--text",
         metavar="FILE",
         type=Path,
-        help="UTF-8 text to learn and test on: plain, or the field `text` of .jsonl, "
-        ".json, .csv or .tsv (default: State of the Union addresses)",
+        help="UTF-8 text to learn and test on: plain, or the field `text` or `messages` "
+        "of .jsonl, .json, .csv or .tsv (default: State of the Union addresses)",
     )
     add(
         "--format",
         choices=FORMATS,
-        help="the rounding to learn for and to report (default: q4_0, or int if "
+        help="the rounding to learn for and to report (default: iq4_nl, or int if "
         "--weight-bits or --group-size is given)",
     )
     add(

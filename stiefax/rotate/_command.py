@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace, **ablation: Any) -> None:
 def _rounding(arguments: argparse.Namespace) -> Format:
     given = {"bits": arguments.weight_bits, "group_size": arguments.group_size}
     given = {name: value for name, value in given.items() if value is not None}
-    rounding = FORMATS[arguments.format or ("int" if given else "q4_0")]
+    rounding = FORMATS[arguments.format or ("int" if given else "iq4_nl")]
     if not rounding.is_adjustable and rounding._replace(**given) != rounding:
         raise SystemExit(
             f"--format {rounding.name} has {rounding.bits} bits in groups of "
@@ -156,7 +156,15 @@ def _next_step(folder: Path, rounding: Format) -> str:
         for end in ("", "-imatrix", f"-{rounding.name}")
     )
     commands = (
-        ["python", "convert_hf_to_gguf.py", str(folder.absolute()), "--outfile", full],
+        [
+            "python",
+            "convert_hf_to_gguf.py",
+            str(folder.absolute()),
+            "--outtype",
+            "f32",
+            "--outfile",
+            full,
+        ],
         ["llama-imatrix", "-m", full, "-f", "calibration.txt", "-o", matrix],
         ["llama-quantize", "--imatrix", matrix, full, small, rounding.name.upper()],
     )

@@ -10,7 +10,8 @@ from typing import Any, TextIO
 # A passage fills a few windows of tokens. Between half this many and this many are
 # kept, which is several times the text that the command uses.
 _PASSAGE_CHARACTERS, _MOST_PASSAGES = 4096, 64
-_FIELD = "text"
+_FIELD, _CHAT = "text", "messages"
+_Reader = Callable[[TextIO], Iterable[Any]]
 # These are containers, which must not be read as plain text.
 _REFUSED = ".arrow .bz2 .docx .gz .ods .parquet .pdf .xls .xlsx .xz .zip .zst".split()
 
@@ -30,16 +31,31 @@ def passages(file: Path) -> list[str]:
             opened.seek(0)
             if suffix not in _READERS:
                 return _sample(iter(lambda: opened.read(_PASSAGE_CHARACTERS), ""))
-            return _sample(_texts(_READERS[suffix](opened)))
+            return _records(_READERS[suffix], opened)
     except UnicodeError as error:
         raise SystemExit(f"{file} is not UTF-8 ({error}). Save it as UTF-8.") from error
-    except (ValueError, csv.Error) as error:
+    except ValueError as error:
         raise SystemExit(
             f"Cannot read {file} as {suffix}: {error}. Each record needs a string "
-            f"called {_FIELD!r}. Correct the file, or give plain text the suffix .txt."
+            f"called {_FIELD!r}, or chat {_CHAT!r}. Correct the file, or give plain "
+            "text the suffix .txt."
         ) from error
     except OSError as error:
         raise SystemExit(f"Cannot read the text: {error}") from error
+
+
+def _records(readers: Iterable[_Reader], opened: TextIO) -> list[str]:
+    """A suffix can name two formats, and the second is tried if the first fails."""
+    faults = []
+    for reader in readers:
+        opened.seek(0)
+        try:
+            return _sample(_texts(reader(opened)))
+        except UnicodeError:
+            raise
+        except (ValueError, csv.Error) as error:
+            faults.append(str(error))
+    raise ValueError("; and in its other format, ".join(dict.fromkeys(faults)))
 
 
 def _json(opened: TextIO) -> Iterable[Any]:
@@ -56,10 +72,11 @@ def _json_lines(opened: TextIO) -> Iterator[Any]:
             raise ValueError(f"line {number} is no JSON value ({error.msg})") from error
 
 
-def _table(delimiter: str, opened: TextIO) -> Iterator[Any]:
+def _table(delimiter: str, opened: TextIO, **dialect: Any) -> Iterator[Any]:
     # The default limit would refuse a long document.
     csv.field_size_limit(2**31 - 1)
-    for row in (reader := csv.DictReader(opened, delimiter=delimiter, strict=True)):
+    reader = csv.DictReader(opened, delimiter=delimiter, strict=True, **dialect)
+    for row in reader:
         if None in row or _FIELD not in row:
             raise ValueError(
                 f"with {delimiter!r} between the columns, line {reader.line_num} does "
@@ -68,22 +85,39 @@ def _table(delimiter: str, opened: TextIO) -> Iterator[Any]:
         yield row
 
 
-_READERS: dict[str, Callable[[TextIO], Iterable[Any]]] = {
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-    ".json": _json,
-    ".csv": functools.partial(_table, ","),
-    ".tsv": functools.partial(_table, "\t"),
+_tabs = functools.partial(_table, "\t")
+_READERS: dict[str, list[_Reader]] = {
+    ".jsonl": [_json_lines],
+    ".ndjson": [_json_lines],
+    ".json": [_json, _json_lines],
+    ".csv": [functools.partial(_table, ",")],
+    ".tsv": [_tabs, functools.partial(_tabs, quoting=csv.QUOTE_NONE)],
 }
 
 
 def _texts(records: Iterable[Any]) -> Iterator[str]:
     for number, record in enumerate(records, 1):
-        text = record.get(_FIELD) if isinstance(record, dict) else record
-        if not isinstance(text, str):
-            raise ValueError(f"record {number} is {repr(record)[:80]}")
-        if text:
-            yield text + "\n\n"
+        for text in _contents(record):
+            if not isinstance(text, str):
+                raise ValueError(f"record {number} is {ascii(record)[:80]}")
+            if text:
+                # JSON can hold half of a surrogate pair, which no tokenizer takes.
+                whole = text.encode("utf-16", "surrogatepass").decode(
+                    "utf-16", "replace"
+                )
+                yield whole + "\n\n"
+
+
+def _contents(record: Any) -> list[Any]:
+    match record:
+        case {"text": text}:
+            return [text]
+        case {"messages": [*parts]} | {"role": _, "content": [*parts]}:
+            return [text for part in parts for text in _contents(part)]
+        case {"role": _, "content": text}:
+            # A turn that only calls a tool has no content.
+            return [] if text is None else [text]
+    return [record]
 
 
 def _sample(pieces: Iterable[str]) -> list[str]:

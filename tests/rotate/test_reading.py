@@ -227,6 +227,20 @@ OBJECTS = [{"url": "http://a", "text": text} for text in RECORDS]
 FILES = {
     "data.jsonl": "\n".join(map(json.dumps, OBJECTS)) + "\n\n",
     "data.json": json.dumps(OBJECTS, indent=1, ensure_ascii=False),
+    "lines.json": "\n".join(map(json.dumps, OBJECTS)) + "\n",
+    "chat.jsonl": json.dumps(
+        {"messages": [{"role": "user", "content": x} for x in RECORDS]}
+    ),
+    "parts.json": json.dumps(
+        [
+            {
+                "messages": [
+                    {"role": "tool", "content": None},
+                    {"role": "user", "content": OBJECTS},
+                ]
+            }
+        ]
+    ),
     "strings.json": json.dumps(RECORDS),
     "DATA.CSV": 'text,url\n"we said ""no"", é\nand left",a\n,\nthe end,b\n',
     "data.tsv": 'url\ttext\na\t"we said ""no"", é\nand left"\nb\tthe end',
@@ -245,11 +259,27 @@ def test_records_are_read_by_the_suffix_however_they_were_saved(name, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "content", "text"),
+    [
+        ("a.tsv", 'url\ttext\na\t"Yes," she said\n', '"Yes," she said'),
+        ("a.tsv", 'url\ttext\na\t"He said ""hi"""\n', 'He said "hi"'),
+        ("a.jsonl", r'{"text": "a \ud83d b \ud83d\ude00"}', "a \ufffd b \U0001f600"),
+        ("a.json", '{"text": "one line"}', "one line"),
+    ],
+)
+def test_a_field_is_read_as_it_was_meant(name, content, text, tmp_path):
+    (tmp_path / name).write_text(content)
+    assert _records.passages(tmp_path / name) == [text + "\n\n"]
+
+
+@pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"text": "a"}\n{"content": "b"}', "record 2 is {'content'"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2 is no JSON"),
-        ("a.json", '{"text": "a"}', "not a list"),
+        ("a.json", '{\n"rows": []}', "not a list.*line 1 is no JSON"),
+        ("a.jsonl", '{"messages": [{"from": "a", "value": "b"}]}', "record 1"),
+        ("a.tsv", "text\na\tb", "line 2 does not fit"),
         ("a.json", '[{"text": 1}]', "record 1"),
         ("a.csv", "text;url\na;b", r"',' between.*\['text;url'\]"),
         ("a.csv", "text\nwe, the people", "line 2 does not fit"),
