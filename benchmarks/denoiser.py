@@ -34,7 +34,7 @@ BIAS_RATE = 0.003
 
 
 class Denoiser(nn.Module):
-    """The mean of the image and a 1-Lipschitz map of it, so that iterating converges."""
+    """The mean of the image and a 1-Lipschitz map of it, so iterating converges."""
 
     kind: str
 
@@ -67,7 +67,8 @@ def _step(
     def loss(params: Any) -> Array:
         return jnp.mean((Denoiser(kind).apply(params, noisy) - clean) ** 2)
 
-    return stepper(_optimizer(kind, rate, share))(*carry, jax.grad(loss)(carry[0]))
+    params, state = carry
+    return stepper(_optimizer(kind, rate, share))(params, state, jax.grad(loss)(params))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,8 +1,8 @@
 """Does any random program get a Lipschitz bound that it exceeds?
 
-Each program is drawn from its seed, out of the operations that have a rule, with awkward
-constants and shapes. The rules bound it or refuse it. A bound is false if an attack, which
-only runs the program, finds a larger difference quotient.
+Each program is drawn from its seed, out of the operations that have a rule, with
+awkward constants and shapes. The rules bound it or refuse it. A bound is false if an
+attack, which only runs the program, finds a larger difference quotient.
 """
 
 import collections

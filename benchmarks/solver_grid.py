@@ -75,7 +75,8 @@ def ours(problem: Problem, start: Leaves, dtype: str) -> dict[str, Any]:
         start, data = jax.tree.map(
             lambda x: jnp.asarray(x, dtype), (start, problem.data)
         )
-        found = stiefax.minimize(problem.loss, start, problem.mask, args=data)
+        mask = False if problem.mask == [False, False] else problem.mask
+        found = stiefax.minimize(problem.loss, start, mask, args=data)
     return {
         "status": stiefax.Status(int(found.status)).name,
         **judge(problem, found.params, dtype),

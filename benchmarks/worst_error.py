@@ -108,7 +108,7 @@ def path(optimizer: str, start: Any, gradient: Any, rate: float) -> Any:
     tx = OPTIMIZERS[optimizer](rate)
 
     def step(carry: Any, _: None) -> Any:
-        carry = contenders.stepper(tx)(*carry, gradient)
+        carry = contenders.stepper(tx)(carry[0], carry[1], gradient)
         return carry, carry[0]
 
     return jax.lax.scan(step, (start, tx.init(start)), length=STEPS)[1]

@@ -161,8 +161,8 @@ class OrthogonalConv(_Convolution):
 class OrthogonalConvTranspose(_Convolution):
     """The adjoint of an `OrthogonalConv`, with the same attributes.
 
-    It enlarges each spatial axis by its stride, or to the size of Flax's `ConvTranspose`
-    with `"VALID"`. `features` counts its own outputs. Its parameters are those of the
+    It enlarges each spatial axis by its stride, or to Flax's size with the padding
+    `"VALID"`. `features` counts its own outputs. Its parameters are those of the
     convolution from `features` channels to the inputs' channels, but for the bias.
 
     Examples:

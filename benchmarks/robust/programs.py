@@ -91,7 +91,7 @@ class Draw:
 
     def convolved(self, x: Array) -> Array:
         groups, stride, spread = self.one([(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2)])
-        kernel = self.array(x, 3, 2, x.shape[-1] // groups, x.shape[-1])
+        kernel: Any = self.array(x, 3, 2, x.shape[-1] // groups, x.shape[-1])
         padding = self.one([[(2, 2), (1, 1)], [(1, 1), (0, 1)], [(0, 0), (0, 0)]])
         if padding[0] == (0, 0):
             x = jnp.pad(x, [(0, 0), (1, 1), (0, 1), (0, 0)], self.one(["wrap", "edge"]))
@@ -210,8 +210,8 @@ def network(seed: int) -> tuple[Network, tuple[int, ...]]:
 def steepest(function: Network, shape: tuple[int, ...], seed: int) -> float:
     """The largest difference quotient that a search finds, less its rounding.
 
-    From points of many sizes, it moves along the Jacobian's top singular vector. It also
-    halves long segments towards their steeper half, which closes in on a jump or a pole.
+    From points of many sizes, it moves along the Jacobian's top singular vector. It
+    also halves segments towards their steeper half, which closes in on a jump or pole.
     """
     random, size = np.random.default_rng(seed), int(np.prod(shape))
 

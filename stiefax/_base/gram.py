@@ -48,8 +48,8 @@ def error(matrix: Array) -> Array:
     added = linalg.adjoint(along) * across + linalg.adjoint(across) * along
     # On the diagonal a running sum nears 1, where each term would add a whole rounding.
     squares = _sum_of_rows(linalg.squared(dithered)).astype(matrix.dtype)
-    # Two blocks can each hold half of such a run. A block's result has p×p entries, so a very
-    # wide matrix needs longer ones.
+    # Two blocks can each hold half of such a run. A block's result has p×p entries, so
+    # a very wide matrix needs longer ones.
     block = max(_LONGEST_RUN, matrix.shape[-1]) // 2
     product = inner(dithered, dithered, add=_sum_in_any_order, longest=block)
     return jnp.where(identity != 0, squares - 1, product) - added

@@ -64,14 +64,14 @@ def _checked_rank(rank: int | None, is_valid: Array, resolved: Array) -> int:
         return rank
     if not is_known_valid:
         raise ValueError(
-            "gram is not finite, Hermitian and positive semidefinite, even allowing for "
+            "gram is not finite, Hermitian and positive semidefinite, allowing for "
             "rounding. Form a covariance from centred data, as in x.T @ x, with the "
             'matmul precision "highest".'
         )
     if found < (rank or 1):
         raise ValueError(
-            f"gram has only {found} directions that its dtype resolves, and {rank or 1} "
-            "are needed. Lower the rank, or use float64."
+            f"gram has only {found} directions that its dtype resolves, and "
+            f"{rank or 1} are needed. Lower the rank, or use float64."
         )
     return rank or found
 

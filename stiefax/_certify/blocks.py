@@ -32,7 +32,7 @@ def _copy(graph: Graph, operand: Any, origin: Any = None) -> Value:
 
 
 def _gradient(graph: Graph, entries: Entries, *sources: Entries) -> Any:
-    """A random u, and the coefficients of uᵀ·entries for each source, if that is all."""
+    """A random u, and the coefficients of uᵀ·entries for each source, or else None."""
     weights = np.random.default_rng(len(sources)).standard_normal(entries.size)
     features, (row,) = graph.pull_back(entries, weights[None])
     if not np.isin(features, np.concatenate([x.ravel() for x in sources])).all():

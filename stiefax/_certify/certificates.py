@@ -122,7 +122,7 @@ def radii(
     if mixing.examples_meet(for_batch(2)):
         raise measurement.unlike_alone()
     if has_softmax:
-        # A softmax saturates and hides errors, so the logits that enter it are compared.
+        # A softmax saturates and hides errors, so its logits are compared.
         run = without_final_softmax(
             program.trace(network, inputs.shape, inputs.dtype)
         ).run

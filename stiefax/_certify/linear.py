@@ -41,7 +41,7 @@ class _Convolved(NamedTuple):
     """
 
     image: Entries
-    arguments: tuple[Any, ...]
+    arguments: tuple[np.ndarray, Sequence[int], Sequence[int]]
     periods: Sequence[int]
     lengths: Sequence[int]
     coordinates: np.ndarray

@@ -1,8 +1,8 @@
 """Identities that mark the parts of a function that the reading takes as a whole.
 
-They are one primitive, so the marks survive `jit`, `vmap` and `scan`, and no name that a
-user gives to a function can imitate them. A mark returns its first operand. The others
-are earlier marks that it belongs with.
+They are one primitive, so the marks survive `jit`, `vmap` and `scan`, and no name that
+a user gives to a function can imitate them. A mark returns its first operand. The
+others are earlier marks that it belongs with.
 """
 
 import math

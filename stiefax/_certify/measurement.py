@@ -83,9 +83,9 @@ def _sizes(values: np.ndarray, axis: int | None = None) -> np.ndarray:
 
 def unlike_alone() -> ValueError:
     return ValueError(
-        "The network gives an example another result in a batch than alone, so no bound "
-        "holds for one example. Keep examples along the first axis, let nothing depend "
-        "on their number, and put batch norm and dropout into inference mode."
+        "The network gives an example another result in a batch than alone, so no "
+        "bound holds for one example. Keep examples along the first axis, let nothing "
+        "depend on their number, and put batch norm and dropout into inference mode."
     )
 
 
@@ -149,9 +149,9 @@ def rounding(
         )
     if not np.all(found <= _MOST_ROUNDING * sizes):
         raise ValueError(
-            f"As it runs, the network differs from its float64 reading by {found.max():.2g}, "
-            "which is too much for rounding. Look for state that changes between calls, "
-            "for an overflow, and for large terms that cancel."
+            f"As it runs, the network differs from its float64 reading by "
+            f"{found.max():.2g}, which is too much for rounding. Look for state that "
+            "changes between calls, for an overflow, and for large terms that cancel."
         )
     return found
 
@@ -159,7 +159,7 @@ def rounding(
 def require_no_steeper_move(
     reading: Reading, inputs: np.ndarray, lengths: np.ndarray, bound: float
 ) -> None:
-    """Attacks the bound. Derivatives only suggest the moves, so they need not be true."""
+    """Attacks the bound. Derivatives only suggest the moves, and may be untrue."""
     count = min(reading.size, _SAMPLES)
     inputs, lengths = inputs[:count].astype(np.float64), lengths[:count]
     moved, exact = perturbed(inputs, lengths, 0), reading(inputs)
@@ -202,7 +202,7 @@ def _require_within(
     is_steeper = (moves > 0) & (changes - allowance > bound * moves)
     if is_steeper.any():
         raise ValueError(
-            f"The network has a slope of {np.max((changes / moves)[is_steeper]):.4g} near "
-            f"the inputs, but its reading gave the bound {bound:.4g}. Check each constant "
-            "that was given to assume. If none is too small, report this as a bug."
+            f"The network has a slope of {np.max((changes / moves)[is_steeper]):.4g} "
+            f"near the inputs, but its reading gave the bound {bound:.4g}. Check each "
+            "constant that was given to assume. If none is too small, report a bug."
         )

@@ -81,11 +81,13 @@ class Operation(NamedTuple):
         """`apply` in double precision. Call it with JAX's 64 bits enabled."""
         params = self.equation.params
         if self.name == "scatter-add":
-            wide: Any = (jnp.asarray(x, _widened(x.dtype)) for x in operands)
+            x, indices, updates = (jnp.asarray(x, _widened(x.dtype)) for x in operands)
             return [
                 jax.lax.scatter_add(
-                    *wide,
-                    dimension_numbers=params["dimension_numbers"],
+                    x,
+                    indices,
+                    updates,
+                    params["dimension_numbers"],
                     mode=params["mode"],
                 )
             ]
@@ -234,7 +236,8 @@ class _Writer:
         params = operation.equation.params
         if isinstance(indices, Variable):
             raise ValueError(
-                f"The indices at {operation.source()} depend on the input, and so jump. Use constant ones."
+                f"The indices at {operation.source()} depend on the input, and so "
+                "jump. Use constant ones."
             )
         zeros, ones = (
             jnp.zeros(target.shape, "int32"),

@@ -123,7 +123,7 @@ class Step(NamedTuple):
     """One step of a function. An operand is an earlier result's index, or a constant.
 
     The function's argument is result 0. The name of a comparison stands for a choice,
-    whose operands are the value tested, a threshold, and the results for no and for yes.
+    whose operands are the value tested, a threshold, and the results for no and yes.
     """
 
     name: str

@@ -100,9 +100,9 @@ class Convolution(NamedTuple):
     def require_cancelling(self, channels: int) -> None:
         if channels % 2 and max(self.kernel_size) > 2 and max(self.strides) == 1:
             raise ValueError(
-                f"With {channels} channels in a group the filters cannot cancel, so the "
-                "layer cannot start as kernel_init's matrix. Make the larger number of "
-                "a group's channels even, or drop kernel_init."
+                f"With {channels} channels in a group the filters cannot cancel, so "
+                "the layer cannot start as kernel_init's matrix. Make the larger "
+                "number of a group's channels even, or drop kernel_init."
             )
 
     def kernel(self, params: Mapping[str, Array]) -> Array:
@@ -166,7 +166,7 @@ class Convolution(NamedTuple):
         if inputs.ndim <= rank:
             raise ValueError(
                 f"The inputs have shape {inputs.shape}, but need {rank} spatial axes "
-                "before the channels. Give kernel_size one entry for each that they have."
+                "before the channels. Give kernel_size one entry for each of theirs."
             )
         return inputs.reshape(-1, *inputs.shape[-rank - 1 :])
 
@@ -249,9 +249,9 @@ def parameters(
 def require_one_layer(params: Mapping[str, Array], groups: int = 1) -> None:
     if params[MATRIX].ndim != 2 + (groups > 1):
         raise ValueError(
-            f"{MATRIX} has shape {params[MATRIX].shape}, so it holds a stack of layers. "
-            "Map over them, as in nnx.vmap(lambda layer: layer.export())(layers), or in "
-            "linen jax.vmap(lambda params: layer.export(params)[1])(params)."
+            f"{MATRIX} has shape {params[MATRIX].shape}, so it is a stack of layers. "
+            "Map over them, as in nnx.vmap(lambda layer: layer.export())(layers), or "
+            "in linen jax.vmap(lambda params: layer.export(params)[1])(params)."
         )
 
 

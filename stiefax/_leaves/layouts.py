@@ -222,9 +222,9 @@ def resolve(path: str, leaf: Any, layout: LayoutLike) -> ResolvedLayout:
         readings: dict[str, LayoutLike] = {'"conv"': "conv", '"stack"': "stack"}
         if rank > 3:
             # A kernel that was scanned over layers, with its heads last or first.
-            for columns in ((-2, -1), -1):
-                written = f"stiefax.Layout(batch=0, columns={columns})"
-                readings[written] = Layout(batch=0, columns=columns)
+            for last in ((-2, -1), -1):
+                written = f"stiefax.Layout(batch=0, columns={last})"
+                readings[written] = Layout(batch=0, columns=last)
         offers = ", ".join(
             f"{written} for {resolve(path, leaf, reading).describe()}"
             for written, reading in readings.items()
@@ -261,6 +261,7 @@ def resolve(path: str, leaf: Any, layout: LayoutLike) -> ResolvedLayout:
             stacked = 0 if rank == 3 else tuple(range(rank - 2))
             problem = (
                 f"reads it as {resolved.describe()}, and a rotation is square. For a "
-                f"stack of rotations, write stiefax.Layout(batch={stacked}, determinant=1)"
+                "stack of rotations, write "
+                f"stiefax.Layout(batch={stacked}, determinant=1)"
             )
     raise ValueError(f"{trees.describe(path, leaf)}, but {layout} {problem}.")

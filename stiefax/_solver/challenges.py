@@ -2,7 +2,7 @@
 
 No local test sees the other sign of a determinant. Nor does one tell a symmetry of the
 loss from a valley that is too narrow for the dtype, as uncentred data make. But after a
-random move, a symmetry gives the same loss again, and such a valley does not.
+long move along it, a symmetry gives the same loss again, and such a valley does not.
 """
 
 from typing import NamedTuple
@@ -12,20 +12,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from stiefax._solver import descent, memory, signs, vectors
+from stiefax._solver import descent, memory, noise, signs, vectors
 from stiefax._solver.memory import Stage
 from stiefax._solver.problem import Position, Problem
 from stiefax._solver.progress import Limits, Progress
-from stiefax._solver.saddles import Finding
+from stiefax._solver.saddles import DOUBTED_FALL, Finding
 from stiefax._solver.solution import Status
 from stiefax._solver.vectors import Vector
 
-# A flat direction is doubted if it could hide a fall of this many rounding errors.
-_DOUBTED_FALL = 1000
-# The share of each leaf by which a random move changes it.
-_MOVE = 0.1
-# The first move may run into another minimum, and the second then has to repeat that.
-_MOVES = 2
+# The moves along a flat step that must both repeat the loss. Where a valley's floor is
+# level, only its curvature shows, so the second is long enough for ten times as much.
+_MOVES = 1, -3
 
 
 class _Contest(NamedTuple):
@@ -35,18 +32,18 @@ class _Contest(NamedTuple):
       best: the lowest one, with the steps and the evaluations of all.
       finding: what its search for a saddle saw.
       other: the end of the last descent, or the best one before it if that won.
-      has_won: whether it did.
       turn: how many descents were made.
-      has_repeated: whether a random move led back to the loss that it started from.
+      repeats: how many moves along the flat direction led back to the best loss.
+      has_failed: whether one neither did that nor led lower.
       was_cut_short: whether the last descent ran out of steps.
     """
 
     best: Progress
     finding: Finding
     other: Position
-    has_won: Array
     turn: Array
-    has_repeated: Array
+    repeats: Array
+    has_failed: Array
     was_cut_short: Array
 
 
@@ -69,25 +66,24 @@ def solve(
     sign_turns = signs.turns(problem, start.here.point) if tries_signs else 0
 
     def is_doubted(contest: _Contest) -> Array:
-        hides_much = contest.finding.hidden_fall > _DOUBTED_FALL * contest.finding.noise
-        return hides_much & ~contest.has_repeated & ~limits.has_tolerance
+        is_flat = vectors.norm(contest.finding.flat) > 0
+        return is_flat & (contest.repeats < len(_MOVES)) & ~limits.has_tolerance
 
     def goes_on(contest: _Contest) -> Array:
-        stands = (contest.best.state.stage == Stage.CONVERGED) & ~contest.was_cut_short
-        has_move = is_doubted(contest) & (contest.turn <= sign_turns + _MOVES)
-        return (contest.turn == 0) | (
-            stands & ((contest.turn <= sign_turns) | has_move)
-        )
+        stands = contest.best.state.stage == Stage.CONVERGED
+        stands &= ~contest.was_cut_short & ~contest.has_failed
+        # If a move finds a lower minimum, there are enough left to confirm that one.
+        has_move = is_doubted(contest) & (contest.turn <= sign_turns + 2 * len(_MOVES))
+        has_challenge = (contest.turn <= sign_turns) | has_move
+        return (contest.turn == 0) | (stands & has_challenge)
 
     def attempt(contest: _Contest) -> _Contest:
         best, turn = contest.best, contest.turn
-        # A second random move starts where the first one led.
-        follows_on = (turn > sign_turns + 1) & ~contest.has_won
-        origin = vectors.where(follows_on, contest.other, best.here)
-        point = _moved_at_random(problem, origin.point, turn)
+        way = jnp.where(contest.repeats == 0, *_MOVES)
+        point = vectors.add(best.here.point, way, contest.finding.flat)
         if sign_turns:
             flipped, spent = signs.start(
-                problem, origin.point, contest.other.point, turn - 1
+                problem, best.here.point, contest.other.point, turn - 1
             )
             is_flip = (turn > 0) & (turn <= sign_turns)
             point = vectors.where(is_flip, flipped, point)
@@ -103,24 +99,40 @@ def solve(
         # A difference below rounding, or below the tolerance, is no reason to switch.
         margin = contest.finding.noise + jnp.maximum(limits.tolerance, 0)
         has_won = (turn == 0) | (end.here.value < best.here.value - margin)
-        values = jnp.stack([origin.value, best.here.value])
-        has_repeated = jnp.any(jnp.abs(end.here.value - values) <= margin)
+        has_repeated = _is_repeated(best.here, point, end.here, margin)
         kept = best._replace(steps=end.steps).recorded_since(best.steps)
         kept = kept.with_state(evaluations=end.state.evaluations)
         return _Contest(
             *vectors.where(
                 has_won, (end, finding, best.here), (kept, contest.finding, end.here)
             ),
-            has_won,
             turn + 1,
-            (turn > sign_turns) & has_repeated,
+            jnp.where(has_repeated & (turn > sign_turns), contest.repeats + 1, 0),
+            (turn > sign_turns) & ~has_won & ~has_repeated,
             ~end.state.has_ended & descent.is_finite(end.here),
         )
 
     no, nothing = jnp.array(False), descent.nothing_found(start.here)
-    contest = _Contest(start, nothing, start.here, no, jnp.int32(0), no, no)
+    contest = _Contest(start, nothing, start.here, jnp.int32(0), jnp.int32(0), no, no)
     contest = jax.lax.while_loop(goes_on, attempt, contest)
     return contest.best, _verdict(contest, is_doubted(contest))
+
+
+def _is_repeated(
+    first: Position, start: Vector, again: Position, rounding: Array
+) -> Array:
+    """Whether a descent from another start has confirmed the first one's loss.
+
+    A loss below the doubted fall may repeat by chance. So it has to be an exact fit, or
+    else the point has to come back too.
+    """
+    size = jnp.abs(first.value) / rounding
+    move, gap = (
+        vectors.norm(vectors.add(x, -1, first.point)) for x in (start, again.point)
+    )
+    is_telling = (size <= noise.NEGLIGIBLE) | (size >= DOUBTED_FALL)
+    is_telling |= gap <= noise.NEGLIGIBLE * move
+    return is_telling & (jnp.abs(again.value - first.value) <= rounding)
 
 
 def _verdict(contest: _Contest, is_doubted: Array) -> Array:
@@ -146,12 +158,3 @@ def _started(
         pairs=state.pairs._replace(params=here.point),
         evaluations=best.state.evaluations + 1,
     )
-
-
-def _moved_at_random(problem: Problem, point: Vector, seed: Array) -> Vector:
-    """A matrix moves by a share of its size, and a free entry by a share of its own."""
-    sizes = [
-        max(stack.shape[-2:]) ** -0.5 if constrained else stack
-        for stack, constrained in zip(point, problem.constrained, strict=True)
-    ]
-    return vectors.add(point, _MOVE, vectors.times(sizes, vectors.pattern(point, seed)))

@@ -10,15 +10,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from stiefax._solver import vectors
 from stiefax._solver.model import Model
 from stiefax._solver.vectors import Vector
 
 # In exact arithmetic they end after as many products as there are unknowns. SciPy
-# allows ten times that for rounding.
-_PRODUCTS_PER_UNKNOWN = 10
+# allows ten times that for rounding. And this many resolve a condition number of about
+# 1e6 in float64, at any size.
+_PRODUCTS_PER_UNKNOWN, _PRODUCTS = 10, 10_000
 
 
 class Iterate(NamedTuple):
@@ -54,10 +54,18 @@ class Iterate(NamedTuple):
 def solve(
     model: Model,
     right: Vector,
-    radius: ArrayLike,
+    radius: Array | None,
     is_enough: Callable[[Iterate], Array],
 ) -> Iterate:
-    """Iterates for the right-hand side b, until `is_enough` or a curvature ≤ 0."""
+    """Iterates for the right-hand side b, until `is_enough` or a curvature ≤ 0.
+
+    A step within a radius may be rough, so it gets the lower of the two limits.
+    """
+    unknowns = sum(stack.size * (1 + jnp.iscomplexobj(stack)) for stack in right)
+    most = float(
+        (max if radius is None else min)(_PRODUCTS_PER_UNKNOWN * unknowns, _PRODUCTS)
+    )
+    squared_radius = jnp.inf if radius is None else radius**2
 
     def advance(state: Iterate) -> Iterate:
         # Vectors of length 1 keep all products in range.
@@ -72,7 +80,7 @@ def solve(
         curvature, slope = vectors.dot(direction, image), product / length
 
         along = vectors.dot(state.step, direction)
-        room = jnp.maximum(radius**2 - vectors.dot(state.step, state.step), 0)
+        room = jnp.maximum(squared_radius - vectors.dot(state.step, state.step), 0)
         to_boundary = jnp.sqrt(along**2 + room) - along
         to_minimum = slope / curvature
         crosses = ~(curvature > 0) | (to_minimum > to_boundary)
@@ -97,8 +105,6 @@ def solve(
     def goes_on(state: Iterate) -> Array:
         return (state.curvature > 0) & ~is_enough(state) & (state.products < most)
 
-    unknowns = sum(stack.size * (1 + jnp.iscomplexobj(stack)) for stack in right)
-    most = min(_PRODUCTS_PER_UNKNOWN * unknowns, jnp.iinfo(jnp.int32).max)
     zeros, norm = vectors.times(0, right), vectors.norm(right)
     zero, one = jnp.zeros_like(norm), jnp.ones_like(norm)
     start = Iterate(

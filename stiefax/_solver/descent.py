@@ -29,16 +29,16 @@ def descend(problem: Problem, start: Progress, limits: Limits) -> Descent:
     def to_stationary_point(progress: Progress) -> Progress:
         is_wanted = progress.state.stage == Stage.LBFGS
         progress, is_spent = quasi_newton.run(problem, progress, limits, is_wanted)
-        progress = _entering(progress, Stage.NEWTON, is_spent)
+        progress = progress.entering(Stage.NEWTON, is_spent)
         is_wanted = progress.state.stage == Stage.NEWTON
         end = trust_region.run(problem, progress, limits, is_wanted)
         stage = jnp.where(end.is_stationary, Stage.SADDLE_SEARCH, Stage.STALLED)
-        return _entering(end.progress, stage, end.has_ended)
+        return end.progress.entering(stage, end.has_ended)
 
     def leave_saddle(descent: Descent) -> Descent:
         progress, has_left, finding = saddles.leave(problem, descent[0])
         stage = jnp.where(finding.is_minimum, Stage.CONVERGED, Stage.STALLED)
-        return _entering(progress, jnp.where(has_left, Stage.LBFGS, stage)), finding
+        return progress.entering(jnp.where(has_left, Stage.LBFGS, stage)), finding
 
     def one_round(descent: Descent) -> Descent:
         # This loop runs once at most. Under `vmap`, a `cond` would always run.
@@ -57,14 +57,10 @@ def descend(problem: Problem, start: Progress, limits: Limits) -> Descent:
 
 
 def nothing_found(here: Position) -> Finding:
-    return Finding(jnp.array(False), *[jnp.zeros_like(here.value)] * 2)
+    return Finding(
+        jnp.array(False), jnp.zeros_like(here.value), vectors.times(0, here.point)
+    )
 
 
 def is_finite(here: Position) -> Array:
     return jnp.isfinite(here.value) & jnp.isfinite(vectors.norm(here.tangent))
-
-
-def _entering(
-    progress: Progress, stage: int | Array, when: Array | bool = True
-) -> Progress:
-    return progress._replace(state=progress.state.entering(stage, when))

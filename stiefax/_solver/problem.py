@@ -182,12 +182,9 @@ def pose(
 ) -> Problem:
     """Traces the user's functions, and refuses those that return the wrong thing."""
 
-    # A jitted function would keep the arrays that it closes over inside its program.
-    loss = (
-        getattr(loss, "__wrapped__", loss)
-        if isinstance(loss, jax.stages.Wrapped)
-        else loss
-    )
+    if isinstance(loss, jax.stages.Wrapped):
+        # A jitted function would keep the arrays that it closes over in its program.
+        loss = getattr(loss, "__wrapped__", loss)
 
     def objective(args: tuple[Any, ...], point: Vector) -> tuple[Array, Any]:
         result = loss(unknowns.to_params(point), *args)

@@ -27,6 +27,9 @@ class Progress(NamedTuple):
     def with_state(self, **fields: Any) -> "Progress":
         return self._replace(state=self.state._replace(**fields))
 
+    def entering(self, stage: ArrayLike, when: ArrayLike = True) -> "Progress":
+        return self._replace(state=self.state.entering(stage, when))
+
     def having_spent(self, evaluations: ArrayLike) -> "Progress":
         return self.with_state(evaluations=self.state.evaluations + evaluations)
 

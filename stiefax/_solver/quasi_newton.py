@@ -31,7 +31,7 @@ CRAWLING_STEPS = MAX_STEPS // 5
 def run(
     problem: Problem, start: Progress, limits: Limits, is_wanted: Array
 ) -> tuple[Progress, Array]:
-    """Takes steps while they gain. Also tells whether it is spent, and not cut short."""
+    """Takes steps while they gain. Also tells if it is spent, and not cut short."""
 
     def step(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
         progress, here = carry[0], carry[0].here

@@ -38,10 +38,8 @@ def equilibrate(
         entry_moves = vectors.spread(moves / root_counts, point)
         image = vectors.divided(hessian(vectors.times(entry_moves, probe)), loss_scale)
         stiffness = moves * vectors.leaf_norms(image)
-        # A leaf without curvature gets a larger move in every round, and one whose
-        # curvature overflows a smaller one.
-        stiffness = jnp.where(stiffness == 0, rounding, stiffness)
-        stiffness = jnp.where(jnp.isfinite(stiffness), stiffness, rounding**-2)
+        # A leaf without curvature gets a larger move in every round.
+        stiffness = jnp.where(stiffness > 0, stiffness, rounding)
         return moves * jax.lax.rsqrt(stiffness), image
 
     rounds = _ROUNDS if len(sizes) > 1 else 1

@@ -33,8 +33,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "--text",
         metavar="FILE",
         type=Path,
-        help="UTF-8 text to learn and test on: plain, or the field `text` or `messages` "
-        "of .jsonl, .json, .csv or .tsv (default: State of the Union addresses)",
+        help="UTF-8 text to learn and test on: plain, or the field `text` or "
+        "`messages` of .jsonl, .json, .csv or .tsv (default: State of the Union "
+        "addresses)",
     )
     add(
         "--format",

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slow
     [
         ("step", ["--cases", "12x4+2*3x3", "--seconds", "0.01"], "temporaries"),
         ("convergence", [], "Procrustes"),
+        ("false_bounds", [], "bounded"),
         ("hints", [], "runtime_index"),
         ("iterations", [], "with repair"),
         ("overhead", [], "transformer"),
@@ -49,6 +50,12 @@ def test_the_solver_runs_beside_pymanopt():
 def test_the_grid_runs_beside_pymanopt():
     printed = python("-m", "benchmarks.solver_grid", "--quick")
     assert re.search(r"float64 +(\| 3 +){2}\| 0 +\| 3 +(\| 1 +){2}", printed)
+
+
+def test_rotations_are_averaged_with_and_without_the_preconditioner():
+    printed = python("-m", "benchmarks.rotation_averaging", "--quick")
+    plain, preconditioned = re.findall(r"CONVERGED \| (\S+)", printed)
+    assert plain == preconditioned
 
 
 def test_compilation_is_timed_beside_adam():

@@ -15,7 +15,7 @@ import pytest
 import scipy.special
 
 import stiefax
-from benchmarks import certified, cnn, iterations, unitary_rnn
+from benchmarks import certified, cnn, denoiser, iterations, unitary_rnn
 from benchmarks.common import data, training, tuning
 from benchmarks.common.runs import Runs
 from benchmarks.robust import learners, networks, race
@@ -215,12 +215,29 @@ def test_every_library_learns_a_certificate(folder, monkeypatch):
     # Each step takes one second, however fast the machine is.
     clock = itertools.count().__next__
     monkeypatch.setattr(race, "time", types.SimpleNamespace(perf_counter=clock))
-    results = run_quickly(certified, ["--data", folder], monkeypatch)
-    assert list(results["race"]) == ["stiefax", "deel-torchlip", "orthogonium"]
-    for name, row in (results["race"] | {"best": results["best"]}).items():
-        assert row["accuracy"]["0.25"] == [100], name
-    assert results["best"]["broken_at_0.99"] == [0]
-    assert results["costs"]["bound"] == pytest.approx(1, abs=1e-3)
+    records = {}
+    monkeypatch.setattr(
+        certified.report,
+        "record",
+        lambda name, _, found, **__: records.update({name: found}),
+    )
+    certified.main(["--quick", "--data", str(folder)])
+    assert list(records["certified_race"]) == list(certified.CONTENDERS)
+    for part in ("race", "best", "variants"):
+        for name, row in records[f"certified_{part}"].items():
+            assert row["accuracy"][0.25] == [100], name
+    assert records["certified_best"]["our best recipe"]["broken_at_0.99"] == [0]
+    assert records["certified_costs"]["bound"] == pytest.approx(1, abs=1e-3)
+
+
+def test_the_denoiser_has_the_bound_one_and_inpaints(folder):
+    splits = data.fashion_mnist(folder, standardize=False)
+    found = denoiser.study("orthogonal", splits, 2, quick=True)
+    assert found["bound"] <= 1.001
+    assert found["inpainting"][10]["move"] < found["inpainting"][1]["move"]
+    assert denoiser.psnr(
+        np.full((1, 2, 2, 1), 0.1), np.zeros((1, 2, 2, 1))
+    ) == pytest.approx(20)
 
 
 def test_a_peer_that_has_diverged_certifies_nothing():

@@ -229,8 +229,8 @@ def test_ordinary_parts_have_the_bound_one(network):
 
 
 ENTRYWISE = (
-    "celu elu gelu hard_sigmoid hard_silu hard_tanh identity leaky_relu log_sigmoid mish "
-    "relu relu6 selu sigmoid silu soft_sign softplus sparse_plus sparse_sigmoid "
+    "celu elu gelu hard_sigmoid hard_silu hard_tanh identity leaky_relu log_sigmoid "
+    "mish relu relu6 selu sigmoid silu soft_sign softplus sparse_plus sparse_sigmoid "
     "squareplus tanh"
 )
 

@@ -1,4 +1,4 @@
-"""Random programs attack the rules, and a planted fault shows that each check can fail."""
+"""Random programs attack the rules, and planted faults show each check failing."""
 
 import jax
 import jax.numpy as jnp
@@ -92,7 +92,7 @@ def test_running_the_network_catches_a_wrong_trace(monkeypatch):
 
 
 def test_the_reading_catches_a_rule_that_hides_a_pole(monkeypatch):
-    """The rule for a power refuses the pole. Without that, the maximum would hide it."""
+    """The rule for a power refuses the pole. Without that, the minimum hides it."""
 
     def network(x):
         return x + jnp.minimum((x * x - 2) ** -1, -1e3)

@@ -1,4 +1,4 @@
-"""The transposed convolution, against the dense matrix of the one that it transposes."""
+"""The transposed convolution, against the dense matrix of the one it transposes."""
 
 import jax
 import numpy as np

@@ -7,7 +7,6 @@ import sys
 
 import numpy as np
 import pytest
-import safetensors.numpy
 
 from tests import oracle
 from tests.helpers import ROOT, assert_close
@@ -71,28 +70,18 @@ def test_two_processes_train_as_one_does(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_adapters_compute_the_same_in_peft(tmp_path):
+def test_the_adapters_compute_the_same_in_peft(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     peft, torch = map(pytest.importorskip, ("peft", "torch"))
     names = {"__name__": __name__}
     imports = "import jax, jax.numpy as jnp, optax, stiefax"
     data = "x = jax.random.normal(jax.random.key(0), (96, 16))"
     exec("\n".join([imports, data, blocks(ROOT / "docs" / "recipes.md")[-1]]), names)
-    shared = {"target_modules": ["0"]}
-    configs = (
-        peft.LoraConfig(r=4, lora_alpha=4, **shared),
-        peft.OFTConfig(r=0, oft_block_size=4, use_cayley_neumann=False, **shared),
-    )
     inputs = oracle.normal((5, 16))
-    for adapter, config in zip(names["adapted"].layers, configs, strict=True):
+    for adapter, folder in zip(names["adapted"].layers, ("stella", "oft"), strict=True):
         base = torch.nn.Sequential(torch.nn.Linear(16, 16))
         base[0].weight.data = torch.tensor(np.float32(adapter.base.kernel[...]).T)
         base[0].bias.data = torch.tensor(np.float32(adapter.base.bias[...]))
-        config.save_pretrained(tmp_path)
-        arrays = {
-            f"base_model.model.0.{x}": np.array(y, order="C")
-            for x, y in adapter.to_peft().items()
-        }
-        safetensors.numpy.save_file(arrays, tmp_path / "adapter_model.safetensors")
-        found = peft.PeftModel.from_pretrained(base, tmp_path)(torch.tensor(inputs))
+        found = peft.PeftModel.from_pretrained(base, folder)(torch.tensor(inputs))
         assert np.abs(adapter(inputs) - adapter.base(inputs)).max() > 0.1
         assert_close(found.detach().numpy(), adapter(inputs), 1e-5)

@@ -1,3 +1,5 @@
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -101,13 +103,14 @@ def test_each_point_is_evaluated_once():
         jax.debug.callback(lambda x: seen.append(np.asarray(x).tobytes()), point)
         return loss(point)
 
-    found = stiefax.minimize(watched, start, tolerance=0.05)
+    found = stiefax.minimize(watched, start, tolerance=1e-3)
     jax.block_until_ready(found), jax.effects_barrier()
-    # The search for a saddle comes back to the last point alone.
-    last = np.asarray(found.params).tobytes()
-    others = [point for point in seen if point != last]
-    assert len(set(others)) == len(others) == len(seen) - 2
-    assert len(others) - noise.SAMPLES < 1.5 * found.steps
+    # A model linearises the gradient once, at a point that a search has evaluated. Each
+    # Newton step makes one, and so does the search for a saddle.
+    repeats = collections.Counter(seen).values()
+    models = sum(count > 1 for count in repeats)
+    assert set(repeats) == {1, 2} and models <= 3
+    assert len(repeats) - models * noise.SAMPLES < 1.5 * found.steps
 
 
 def test_a_loss_that_turns_nan_gives_the_best_finite_point():
@@ -135,18 +138,17 @@ def test_a_kink_is_not_taken_for_a_minimum():
 
 
 @pytest.mark.slow
-def test_it_recovers_from_a_failed_search():
+def test_it_recovers_from_a_failed_search_unless_the_curvature_overflows():
     def loss(params):
         # The first steps are far too long for any search to shorten.
-        return (1e21 * params["tiny"] - 1) ** 2 + 0 * params["x"].sum()
+        return (1e25 * params["tiny"] - 1) ** 2 + 0 * params["x"].sum()
 
-    found = stiefax.minimize(
-        loss, {"x": jnp.eye(2, 1), "tiny": 0.0}, "x", tolerance=1e17
-    )
-    assert found.gradient_norm <= 1e17 and found.evaluations > 20
-    # The curvature of 2e42 overflows, so a saddle cannot be ruled out.
+    with jax.enable_x64():
+        found = stiefax.minimize(loss, {"x": jnp.eye(2, 1), "tiny": 0.0}, "x")
+        assert found.converged and found.evaluations > 20
+        assert_close(1e25 * found.params["tiny"], 1.0, 1e-12)
+    found = stiefax.minimize(loss, {"x": jnp.eye(2, 1), "tiny": 0.0}, "x")
     assert found.status == stiefax.Status.STALLED
-    assert_close(1e21 * found.params["tiny"], 1.0, 1e-4)
 
 
 @pytest.mark.slow

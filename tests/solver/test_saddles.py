@@ -102,23 +102,24 @@ def test_procrustes_from_the_identity(mask):
     assert_close(found.params, left @ right, 1e-3)
 
 
-@pytest.mark.parametrize("count", [8, 9])
+@pytest.mark.parametrize("count", [8, 9, 200])
 @pytest.mark.slow
-def test_each_of_eight_matrices_gets_its_own_sign(count):
-    signs = (-1.0) ** np.arange(count)
-    targets = np.float32(np.eye(2) * np.stack([2 + 0 * signs, signs], 1)[:, None])
-    start = jnp.broadcast_to(jnp.eye(2), targets.shape)
+def test_each_of_many_matrices_gets_its_own_sign(count):
+    targets = oracle.point((count, 3, 3))
+    assert 0 < (np.linalg.det(targets) < 0).sum() < count
+    start = jnp.broadcast_to(jnp.eye(3), targets.shape)
     found = stiefax.minimize(distance, start, args=(targets,), history=True)
     assert found.converged and found.history.value[found.steps - 1] == found.value
-    assert_close(np.linalg.det(found.params), signs if count == 8 else abs(signs), 1e-5)
+    assert_close(found.params, targets, 1e-5)
 
 
 @pytest.mark.slow
 def test_a_solve_that_could_not_try_the_other_sign_has_not_converged():
-    target = np.diag(np.float32([3, 2, 1]))
-    found = stiefax.minimize(distance, jnp.eye(3), args=(target,), max_steps=1)
+    target = np.diag(np.float32([3, 2, 1])) + oracle.normal((3, 3)) / 10
+    start = np.float32(oracle.polar(target))
+    found = stiefax.minimize(distance, start, args=(target,), max_steps=3)
     assert found.status == stiefax.Status.MAX_STEPS
-    assert_close(found.params, np.eye(3))
+    assert_close(found.params, start, 1e-5)
 
 
 @pytest.mark.parametrize("name", ["orthogonal", "hadamard", "identity"])
