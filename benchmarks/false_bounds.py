@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = report.parser(__doc__)
     report.add_counts(parser, ("--programs", 10_000, "how many to draw"))
     arguments = parser.parse_args(argv)
-    seeds = range(4 if arguments.quick else arguments.programs)
+    seeds = range(12 if arguments.quick else arguments.programs)
     runs, verdicts = Runs.of("false_bounds", arguments.quick), []
     for start in seeds[::_PART]:
         part = seeds[start : start + _PART]

@@ -58,6 +58,7 @@ BINARY: list[Any] = [
         for f in (jnp.greater, jnp.less_equal)
     ),
     lambda x, y: jnp.where(x == 1, y, x),
+    lambda x, y: jnp.where(jnp.abs(x) < 2, x, y),
 ]
 
 

@@ -11,13 +11,10 @@ import scipy.sparse
 
 from stiefax._certify import interpreter, measurement, mixing, program
 from stiefax._certify.graph import Entries, Graph
-from stiefax._certify.measurement import Network, Reading
+from stiefax._certify.measurement import ROUNDING, Network, Reading
 from stiefax._certify.program import Program
 from stiefax._certify.softmax import without_final_softmax
 
-# Bounds and logits are computed in float64. This relative allowance covers the rounding
-# of sums of a million terms, through thousands of layers.
-_ROUNDING = 2.0**-32
 # The largest rounding error that was seen is multiplied by this, to cover unseen ones.
 _MARGIN = 4
 
@@ -65,7 +62,7 @@ def _for_batch(
 
 
 def _bound(graph: Graph, entries: Entries) -> float:
-    found = graph.bound(entries) * (1 + _ROUNDING)
+    found = graph.bound(entries) * (1 + ROUNDING)
     return math.inf if math.isnan(found) else found
 
 
@@ -143,7 +140,7 @@ def radii(
     # Large inputs can cancel within the network, so their rounding is allowed for too.
     found = _radii(
         classes, labels, errors, _Rates(graph, entries)
-    ) - _ROUNDING * _lengths(inputs)
+    ) - ROUNDING * _lengths(inputs)
     if has_softmax and np.any(
         (found > 0) & (np.argmax(_on_device(network)(inputs), 1) != labels)
     ):
@@ -159,7 +156,7 @@ def _radii(
     for label in np.unique(labels):
         own = logits[labels == label]
         # A class that is masked with minus infinity stays there.
-        margins = errors + _ROUNDING * np.abs(np.nan_to_num(own, neginf=0))
+        margins = errors + ROUNDING * np.abs(np.nan_to_num(own, neginf=0))
         leads = (own - margins)[:, [label]] - (own + margins)
         each = np.where(leads > 0, leads / rates(label), 0)
         found[labels == label] = np.delete(each, label, axis=1).min(axis=1)
@@ -183,6 +180,6 @@ class _Rates:
 
     def __call__(self, label: int) -> np.ndarray:
         row = self._head.T @ (np.arange(len(self._squares)) == label).astype(float)
-        both = (self._squares + self._squares[label]) * (1 + _ROUNDING)
+        both = (self._squares + self._squares[label]) * (1 + ROUNDING)
         distances = np.sqrt(both - 2 * (self._head @ row))
         return np.fmin(self._feature_bound * distances, self._general)

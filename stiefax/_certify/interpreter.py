@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from stiefax._certify import blocks, lengths, marks, rules
+from stiefax._certify import blocks, lengths, marks, rules, slopes
 from stiefax._certify.graph import Entries, Graph
 from stiefax._certify.lengths import Squares
 from stiefax._certify.program import Operation, Program, Variable
@@ -30,10 +30,21 @@ def read(program: Program) -> tuple[Graph, Entries]:
     def value_of(operand: Any) -> Any:
         return known[operand] if isinstance(operand, Variable) else operand
 
+    # The rules take values for real numbers. An infinity or a NaN may enter these.
+    suspects: set[Value] = set()
     for operation in program.operations:
-        results = _apply(graph, operation, list(map(value_of, operation.operands)))
+        operands = list(map(value_of, operation.operands))
+        tested = (x for x in operands if isinstance(x, Value))
+        if operation.name in slopes.COMPARISONS and any(x in suspects for x in tested):
+            results: Any = Comparison(operation, *operands)
+        else:
+            results = _apply(graph, operation, operands)
         results = results if isinstance(results, list) else [results]
         known.update(zip(operation.results, results, strict=True))
+        if isinstance(results[0], Value) and _admits_no_number(
+            operation, operands, results[0], suspects
+        ):
+            suspects.update(results)
     outputs = list(map(value_of, program.outputs))
     if any(isinstance(output, Comparison | Assumed | Squares) for output in outputs):
         raise ValueError(
@@ -41,6 +52,32 @@ def read(program: Program) -> tuple[Graph, Entries]:
             "inside a function that was given to assume. Return the logits alone."
         )
     return graph, np.concatenate([entries_of(graph, x).ravel() for x in outputs])
+
+
+def _admits_no_number(
+    operation: Operation, operands: list[Any], result: Value, suspects: set[Value]
+) -> bool:
+    """Whether the operation can bring an infinity or a NaN into its result."""
+    if any(result is operand for operand in operands):
+        return False
+    if (
+        operation.name == "gather"
+        and np.setdiff1d(result.base[result.base < 0], operands[0].base).size
+    ):
+        # An index out of range gives NaN.
+        return True
+    if (
+        operation.name == "div"
+        and isinstance(operands[1], np.ndarray)
+        and not operands[1].all()
+    ):
+        return True
+    return any(
+        not np.isfinite(x).all()
+        if isinstance(x, np.ndarray)
+        else isinstance(x, Value) and x in suspects
+        for x in operands
+    )
 
 
 def _apply(graph: Graph, operation: Operation, operands: list[Any]) -> Any:

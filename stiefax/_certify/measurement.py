@@ -17,6 +17,9 @@ from stiefax._certify.program import Program
 
 Network = Callable[[Any], Any]
 
+# Bounds and logits are computed in float64. This relative allowance covers the rounding
+# of sums of a million terms, through thousands of layers.
+ROUNDING = 2.0**-32
 # Examples are run together while the largest array holds this many numbers, or 8 MiB.
 _BATCH_ENTRIES = 2**20
 # The rounding is measured on the inputs, and on this many perturbed examples.
@@ -121,17 +124,13 @@ def rounding(
     found = _differences(run(inputs), exact)
     # An output may be small only because its terms cancel.
     sizes = np.fmax(_sizes(exact, 0), bound * _sizes(inputs))
-    if not np.all(
-        found <= _PLAIN_EPSILONS * np.finfo(inputs.dtype).eps * _sizes(exact, 0)
-    ):
+    plain = _PLAIN_EPSILONS * np.finfo(inputs.dtype).eps * _sizes(exact, 0)
+    if not np.all(found <= plain):
         # In float64 the rounding is gone, and any other cause of a difference stays.
         program = whole()
         with _in_float64():
             joint = jax.jit(program.in_float64)(inputs.astype(np.float64))
-        if not np.all(
-            _differences(joint, exact)
-            <= _PLAIN_EPSILONS * np.finfo("float32").eps * _sizes(exact, 0)
-        ):
+        if not np.all(_differences(joint, exact) <= plain + ROUNDING * sizes):
             raise unlike_alone()
     for seed in range(math.ceil(_SAMPLES / len(inputs))):
         moved = perturbed(inputs, lengths, seed)

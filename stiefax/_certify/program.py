@@ -35,15 +35,10 @@ _LIBRARIES += [str(Path(__file__).parents[1]), "<"]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Variable:
-    """An array that depends on the input.
-
-    Attributes:
-      holds_only_numbers: false if an infinite or NaN constant may have entered it.
-    """
+    """An array that depends on the input."""
 
     shape: tuple[int, ...]
     dtype: DTypeLike
-    holds_only_numbers: bool = True
 
 
 class Operation(NamedTuple):
@@ -57,12 +52,6 @@ class Operation(NamedTuple):
     @property
     def name(self) -> str:
         return self.equation.primitive.name
-
-    @property
-    def meets_only_numbers(self) -> bool:
-        return all(
-            x.holds_only_numbers for x in self.operands if isinstance(x, Variable)
-        )
 
     def source(self) -> str:
         """The innermost line of the user's own code that led here."""
@@ -215,10 +204,7 @@ class _Writer:
                 body = params["body_jaxpr"]
                 operands[fixed:] = self._body(body, operands[tested:], within)
         operands = list(map(_on_host, operands))
-        is_real = _gives_only_numbers(name, operands)
-        results = [
-            Variable(x.aval.shape, x.aval.dtype, is_real) for x in equation.outvars
-        ]
+        results = [Variable(x.aval.shape, x.aval.dtype) for x in equation.outvars]
         self.operations.append(Operation(equation, operands, results, callers))
         return results
 
@@ -296,19 +282,6 @@ def _size(equation: Any) -> int:
     inner = sum(_size(each) for body in bodies for each in body.eqns)
     return max(inner, 1) * (
         equation.params["length"] if equation.primitive.name == "scan" else 1
-    )
-
-
-def _gives_only_numbers(name: str, operands: Sequence[Any]) -> bool:
-    if (
-        name == "div"
-        and not isinstance(operands[1], Variable)
-        and not operands[1].all()
-    ):
-        return False
-    return all(
-        x.holds_only_numbers if isinstance(x, Variable) else np.isfinite(x).all()
-        for x in operands
     )
 
 

@@ -119,7 +119,7 @@ def _compare(graph: Graph, operation: Operation, left: Any, right: Any) -> Any:
     compare, shape = slopes.COMPARISONS[operation.name], operation.results[0].shape
     tested, other = (left, right) if isinstance(left, Value) else (right, left)
     is_infinite = isinstance(other, np.ndarray) and np.isinf(other).all()
-    if (left is not right and not is_infinite) or not operation.meets_only_numbers:
+    if left is not right and not is_infinite:
         return Comparison(operation, left, right)
     # These are JAX's tests for NaN and for infinity. A value that has a bound is a real
     # number, which is neither. Any other value is refused here.

@@ -141,13 +141,9 @@ def extremes(steps: Sequence[Step]) -> Interval:
     special = np.array([x.flat[0] for x in constants if np.isfinite(x.flat[0])])
     edges = np.unique(np.concatenate([_EDGES, special, -special]))
     with np.errstate(all="ignore"):
-        for step in filter(_tests_the_argument, steps):
-            threshold = np.full(3, np.ravel(step.operands[1])[0])
-            sides = np.nextafter(threshold, [-np.inf, threshold[0], np.inf])
-            if np.ptp(_enclose(steps, threshold, threshold, sides).value) != 0:
-                return unbounded
-        low, high = edges[:-1], edges[1:]
-        found = _enclose(steps, low, high, (low + high) / 2)
+        found, choices = _enclose(steps, edges[:-1], edges[1:])
+        if len(choices) and _jumps(steps, edges[1:-1], choices):
+            return unbounded
     sizes = np.abs(found.slope).max(0)
     is_growing = max(sizes[0], sizes[-1]) > sizes[1:-1].max()
     if is_growing or np.isnan(found).any() or np.isinf(sizes).any():
@@ -155,18 +151,27 @@ def extremes(steps: Sequence[Step]) -> Interval:
     return np.array([found.slope.min(), found.slope.max()])
 
 
-def _tests_the_argument(step: Step) -> bool:
-    """Whether it is a choice that switches at one place, which is a cell's edge."""
-    name, operands, _ = step
-    return name in COMPARISONS and operands[0] == 0 and np.ptp(operands[1]) == 0
+def _jumps(steps: Sequence[Step], edges: np.ndarray, choices: np.ndarray) -> bool:
+    """Whether an edge's own choices, or those of a cell beside it, change its value."""
+    at_edges, own = _enclose(steps, edges, edges)
+    sides = choices[:, :-1], choices[:, 1:]
+    values = [
+        at_edges.value,
+        *(_enclose(steps, edges, edges, x)[0].value for x in sides),
+    ]
+    switches = ((own != sides[0]) | (own != sides[1])).any(axis=0)
+    return bool(np.any(np.ptp(values, axis=(0, 1))[switches] != 0))
 
 
 def _enclose(
-    steps: Sequence[Step], low: np.ndarray, high: np.ndarray, inside: np.ndarray
-) -> Enclosure:
-    """The function on cells from `low` to `high`. `inside` decides their choices."""
+    steps: Sequence[Step],
+    low: np.ndarray,
+    high: np.ndarray,
+    forced: np.ndarray | None = None,
+) -> tuple[Enclosure, np.ndarray]:
+    """The function on cells from `low` to `high`, and each choice made within them."""
     zeros = np.zeros((2, len(low)))
-    results = [Enclosure(np.stack([low, high]), zeros + 1)]
+    results, choices = [Enclosure(np.stack([low, high]), zeros + 1)], list[np.ndarray]()
 
     def read(operand: int | np.ndarray) -> Enclosure:
         if isinstance(operand, int):
@@ -180,14 +185,14 @@ def _enclose(
             results.append(RULES[step.name](*operands, *exponent))
             continue
         tested, threshold, no, yes = operands
-        is_direct = _tests_the_argument(step)
-        is_yes = COMPARISONS[step.name](
-            inside if is_direct else tested.value[0], threshold.value[0]
+        least, greatest = lead = tested.value - threshold.value[::-1]
+        # A choice may switch only at an edge. A monotone value touches nowhere else.
+        is_monotone = np.sign(tested.slope).prod(axis=0) > 0
+        is_clear = (least > 0) | (greatest < 0) | (least == greatest)
+        is_clear |= is_monotone & ((least == 0) | (greatest == 0))
+        is_yes = COMPARISONS[step.name](lead.sum(axis=0), 0)
+        choices.append(is_yes if forced is None else forced[len(choices)])
+        results.append(
+            _undefined(Enclosure(*np.where(choices[-1], yes, no)), ~is_clear)
         )
-        # Any other choice has to stay on one side of its threshold, within each cell.
-        is_clear = (tested.value[0] > threshold.value[1]) | (
-            tested.value[1] < threshold.value[0]
-        )
-        chosen = Enclosure(*np.where(is_yes, yes, no))
-        results.append(_undefined(chosen, ~(is_clear | is_direct)))
-    return results[-1]
+    return results[-1], np.array(choices)

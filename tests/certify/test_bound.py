@@ -222,6 +222,7 @@ def test_an_assumption_holds_through_every_transformation():
         lambda x: 2 * jnp.sqrt(nn.avg_pool(jnp.square(x), (2, 2), (2, 2))),
         lambda x: x.at[:, :2].apply(jnp.tanh),
         lambda x: jnp.log1p(jnp.abs(x)),
+        lambda x: jax.nn.softplus(jnp.where(jnp.isinf(x), np.inf, x)),
     ],
 )
 def test_ordinary_parts_have_the_bound_one(network):
@@ -273,6 +274,10 @@ def attention(x):
         (lambda x: jnp.where(jnp.isnan(jnp.sqrt(x)), 5.0, x), "'sqrt'"),
         (lambda x: jnp.where(jnp.isnan(x + np.nan), 9 * x, x), "chooses|jumps"),
         (lambda x: jnp.where(jnp.isinf(x / 0), 9 * x, x), "bound"),
+        (
+            lambda x: jnp.where(jnp.isnan(jnp.take(x, CHANNELS + 1, 3)), 9 * x, x),
+            "jump",
+        ),
         (written_to_a_reference, "has an effect"),
         (lambda x: jnp.matmul(x, ROTATION, precision="F16_F16_F16"), "below float32"),
         (lambda x: x + 10 * jax.nn.relu(x.mean(0) - x - 20), "in a batch than alone"),
@@ -288,6 +293,9 @@ def attention(x):
         (lambda x: jnp.maximum(jnp.sign(x - 1), 0) * 2, "'sign'.*jumps"),
         (lambda x: jnp.where(x > 1, x, 0), "jumps"),
         (lambda x: jnp.where(x == 0, 1, x), "jumps"),
+        (lambda x: jnp.where(jnp.abs(x) < 2, x, 2), "jumps"),
+        (lambda x: jnp.where(jax.nn.relu(3 * x - 1) > 0, x + 1, x), "jumps"),
+        (lambda x: jnp.where((3 * x - 1) ** 2 > 0, x, 0), "jumps"),
         (lambda x: jnp.where(x > CHANNELS, x, x / 2), "jumps"),
         (lambda x: jnp.where(x[..., ::-1] > 0, x, 0), "chooses by the input"),
         (lambda x: (x > 0) * 1.0, "jumps"),
