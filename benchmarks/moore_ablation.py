@@ -38,14 +38,13 @@ CAYLEY_RATE_RATIO = 128
 
 class Variant(NamedTuple):
     orthogonalization: experts.Orthogonalization = None
-    normalized: bool = False
     penalty: float = 0.0
     joint_weights: bool = False
 
 
 VARIANTS = {
     "plain": Variant(),
-    "normalised": Variant(normalized=True),
+    "normalised": Variant("normalize"),
     **{
         f"penalty {strength}": Variant(penalty=strength)
         for strength in (0.001, 0.01, 0.1)
@@ -82,16 +81,12 @@ def splits(seed: int, size: int) -> tuple[Data, Data, Data]:
 
 
 class Expert(nn.Module):
-    normalized: bool
-
     @nn.compact
     def __call__(self, pictures: Array) -> Array:
         hidden = nn.relu(nn.Dense(WIDTH)(pictures))
         # Outputs start near unit length, so that all variants start at one scale.
         kernel_init = nn.initializers.variance_scaling(4 / WIDTH, "fan_in", "normal")
-        features = nn.Dense(WIDTH, kernel_init=kernel_init)(hidden)
-        length = optax.safe_norm(features, 1e-6, axis=-1, keepdims=True)
-        return features / length if self.normalized else features
+        return nn.Dense(WIDTH, kernel_init=kernel_init)(hidden)
 
 
 class Network(nn.Module):
@@ -101,7 +96,7 @@ class Network(nn.Module):
     def __call__(self, pictures: Array) -> tuple[Array, experts.ExpertOutputs]:
         """Logits (batch, task, class), and the experts' outputs."""
         layer = stiefax.linen.OrthogonalExperts(
-            Expert(self.variant.normalized, parent=None),
+            Expert(parent=None),
             NUM_EXPERTS,
             NUM_TASKS,
             self.variant.orthogonalization,

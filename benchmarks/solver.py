@@ -94,6 +94,8 @@ def ours(
         found = stiefax.minimize(*problem, tolerance=tolerance, max_steps=steps)
         return jax.block_until_ready(found)
 
+    # An earlier problem of the same form would have compiled the solver already.
+    jax.clear_caches()
     before, found = time.perf_counter(), solve()
     first_call, before = time.perf_counter() - before, time.perf_counter()
     default = solve(None)

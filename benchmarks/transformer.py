@@ -17,7 +17,7 @@ from tqdm import tqdm
 from benchmarks.characters import model
 from benchmarks.characters.methods import CONTENDERS, Contender
 from benchmarks.characters.training import Method, Run
-from benchmarks.common import report, timing
+from benchmarks.common import report
 from benchmarks.common.runs import Runs
 
 # Multiples of a method's central rate.
@@ -80,19 +80,6 @@ def _best(losses: dict[float, float]) -> float:
     return min(losses, key=losses.__getitem__)
 
 
-def _add_times(
-    text: model.Text, results: dict[str, Any], width: int, seconds: float
-) -> None:
-    """Of a whole training step, before any release."""
-    runs = {
-        name: Run(text, Method(**row["method"]), width, row["rate"], 10**5, 0)
-        for name, row in results.items()
-    }
-    times = timing.interleaved({name: run.step for name, run in runs.items()}, seconds)
-    for name, row in results.items():
-        row["milliseconds"] = 1e3 * times[name]
-
-
 def _draw(results: dict[str, Any], widths: Sequence[int]) -> Figure:
     figure = Figure(figsize=(10, 4), layout="constrained")
     panels = figure.subplots(1, len(widths), squeeze=False, sharex=True)[0]
@@ -130,12 +117,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         name: study.contest(contender, widths)
         for name, contender in tqdm(contenders.items(), "methods")
     }
-    _add_times(study.text, results, widths[-1], 0 if arguments.quick else 2)
     report.print_table(
-        ["method", "rate", "validation loss", "ms a step", "error"],
+        ["method", "rate", "validation loss", "error"],
         (
-            [name, row["rate"], report.plus_minus(row["losses"], 3)]
-            + [row["milliseconds"], row["error"]]
+            [name, row["rate"], report.plus_minus(row["losses"], 3), row["error"]]
             for name, row in results.items()
         ),
     )

@@ -20,14 +20,7 @@ CONTENDERS = {
     "AdamW": Contender(Method("adamw", _HALF), 0.02, _FREE),
     "Optax's Muon": Contender(Method("muon", _HALF), 0.05, _FREE),
     "cayley_adam": Contender(Method("cayley_adam"), 0.4, _HELD),
-    "cayley_adam, scaled": Contender(Method("cayley_adam", _HALF), 0.4, _SCALED),
-    "cayley_muon": Contender(Method("cayley_muon"), 0.05, _HELD),
     "cayley_muon, scaled": Contender(Method("cayley_muon", _HALF), 0.05, _SCALED),
-    "released": Contender(
-        Method("cayley_muon", release=0.25),
-        0.05,
-        ({"release": 0.1}, {"weight_decay": 0.1}, {"momentum": 0.8}),
-    ),
     "released, scaled": Contender(
         Method("cayley_muon", _HALF, release=0.25),
         0.05,
@@ -37,14 +30,5 @@ CONTENDERS = {
         Method("cayley_muon", (1, 1, 0.5), "attention"),
         0.05,
         ({"scales": _HALF}, {"momentum": 0.8}, {"gains": True}),
-    ),
-    "some matrices": Contender(
-        Method("cayley_muon", (0.5, 1, 0.5), "value, out"),
-        0.05,
-        (
-            {"matrices": "query, key", "scales": (1, 0.5, 0.5)},
-            {"matrices": "mlp", "scales": (0.5, 0.5, 1)},
-            {"momentum": 0.8},
-        ),
     ),
 }

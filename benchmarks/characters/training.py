@@ -18,10 +18,7 @@ from benchmarks.common.errors import spectral_error
 BATCH, OTHER_RATE = 16, 0.02
 MATRICES = {
     "all": ("query", "key", "value", "out", "up", "down"),
-    "query, key": ("query", "key"),
-    "value, out": ("value", "out"),
     "attention": ("query", "key", "value", "out"),
-    "mlp": ("up", "down"),
 }
 
 
