@@ -28,9 +28,8 @@ def traced(network: Network, inputs: Any) -> Program:
             "input. Pass one such as lambda x: model.apply(variables, x), and then the "
             "inputs."
         )
-    if isinstance(inputs, jax.core.Tracer) or isinstance(
-        jnp.zeros(()), jax.core.Tracer
-    ):
+    # Under `jit`, even a new constant is a tracer.
+    if any(isinstance(x, jax.core.Tracer) for x in (inputs, jnp.zeros(()))):
         raise _not_concrete()
     shape, dtype = np.shape(inputs), jnp.result_type(inputs)
     if not shape or 0 in shape or dtype not in (np.float32, np.float64):
@@ -120,9 +119,8 @@ def radii(
         raise measurement.unlike_alone()
     if has_softmax:
         # A softmax saturates and hides errors, so its logits are compared.
-        run = without_final_softmax(
-            program.trace(network, inputs.shape, inputs.dtype)
-        ).run
+        as_it_runs = program.trace(network, inputs.shape, inputs.dtype)
+        run = without_final_softmax(as_it_runs).run
     reading, bound = Reading(single, len(inputs)), _bound(graph, entries)
     logits = reading(inputs)
     classes = logits if entries.size > 1 else np.hstack([np.zeros_like(logits), logits])
@@ -137,14 +135,13 @@ def radii(
     # Logits that differ by less than this can round to one probability.
     errors += has_softmax * _MARGIN * np.finfo(inputs.dtype).eps
     errors = np.pad(errors, (classes.shape[1] - len(errors), 0))
+    found = _radii(classes, labels, errors, _Rates(graph, entries))
     # Large inputs can cancel within the network, so their rounding is allowed for too.
-    found = _radii(
-        classes, labels, errors, _Rates(graph, entries)
-    ) - ROUNDING * _lengths(inputs)
-    if has_softmax and np.any(
-        (found > 0) & (np.argmax(_on_device(network)(inputs), 1) != labels)
-    ):
-        raise measurement.unlike_alone()
+    found -= ROUNDING * _lengths(inputs)
+    if has_softmax:
+        predicted = np.argmax(_on_device(network)(inputs), axis=1)
+        if np.any((found > 0) & (predicted != labels)):
+            raise measurement.unlike_alone()
     return np.where(found > 0, found, 0)
 
 

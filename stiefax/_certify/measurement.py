@@ -142,10 +142,8 @@ def rounding(
         _require_within(
             bound, inputs[:_SAMPLES], moved[:_SAMPLES], exact[:_SAMPLES], nearby
         )
-        found, sizes = (
-            np.maximum(found, _differences(outputs, nearby)),
-            np.maximum(sizes, _sizes(nearby, 0)),
-        )
+        found = np.maximum(found, _differences(outputs, nearby))
+        sizes = np.maximum(sizes, _sizes(nearby, 0))
     if not np.all(found <= _MOST_ROUNDING * sizes):
         raise ValueError(
             f"As it runs, the network differs from its float64 reading by "
@@ -174,9 +172,8 @@ def require_no_steeper_move(
         nearby = reading(moved)
         _require_within(bound, inputs, moved, exact, nearby)
         with _in_float64():
-            moves = np.array(*pull_back(np.nan_to_num(nearby - exact))).reshape(
-                count, -1
-            )
+            (ascent,) = pull_back(np.nan_to_num(nearby - exact))
+        moves = np.array(ascent).reshape(count, -1)
         moves *= (lengths / np.linalg.norm(moves, axis=1))[:, None]
         moved = inputs + np.nan_to_num(moves, posinf=0, neginf=0).reshape(inputs.shape)
 
@@ -193,11 +190,8 @@ def _require_within(
     )
     changes = np.linalg.norm(np.where(after == before, 0, after - before), axis=1)
     # A body inside `assume` may round in float32.
-    allowance = (
-        _PLAIN_EPSILONS
-        * np.finfo("float32").eps
-        * (_sizes(before, 1) + _sizes(after, 1) + changes)
-    )
+    sizes = _sizes(before, 1) + _sizes(after, 1) + changes
+    allowance = _PLAIN_EPSILONS * np.finfo("float32").eps * sizes
     is_steeper = (moves > 0) & (changes - allowance > bound * moves)
     if is_steeper.any():
         raise ValueError(

@@ -37,19 +37,17 @@ def without_final_softmax(program: Program) -> Program:
 
     (output,) = program.outputs
     powers, total = operands(output, "div")
-    shifted, logarithm = operands(output, "sub")
     if powers is not None and reduced(total, "reduce_sum") is powers:
         shifted = operands(powers, "exp")[0]
-    elif (
-        operands(reduced(operands(logarithm, "log")[0], "reduce_sum"), "exp")[0]
-        is not shifted
-    ):
+    else:
+        # A log-softmax is z − log(sum(exp(z))).
+        shifted, logarithm = operands(output, "sub")
+        powers = reduced(operands(logarithm, "log")[0], "reduce_sum")
+        if operands(powers, "exp")[0] is not shifted:
+            return program
+    if not isinstance(shifted, Variable):
         return program
-    if (
-        not isinstance(shifted, Variable)
-        or shifted.shape != output.shape
-        or len(output.shape) != 2
-    ):
+    if shifted.shape != output.shape or len(output.shape) != 2:
         return program
     logits, largest = operands(shifted, "sub")
     is_shifted = logits is not None and reduced(largest, "reduce_max") is logits

@@ -19,8 +19,8 @@ class Status(enum.IntEnum):
       CONVERGED: the point is no saddle and no maximum. The loss cannot fall by more
         than its rounding error, or the tangent gradient has met the given `tolerance`.
       MAX_STEPS: the steps ran out. `resume` goes on from there.
-      STALLED: no step lowers the loss, though the point has not converged. The loss has
-        a kink or turns NaN nearby, or the problem needs a wider dtype.
+      STALLED: no step lowers the loss, but a minimum cannot be confirmed. The loss has
+        a kink or turns NaN nearby, or the data need centring or a wider dtype.
       NOT_FINITE: the loss or its gradient is NaN or infinite at the start.
     """
 
