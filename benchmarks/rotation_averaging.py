@@ -48,7 +48,7 @@ def compare(side: int) -> dict[str, Any]:
     )
 
     def by_laplacian(turns: Any) -> np.ndarray:
-        return factors.solve(np.reshape(turns, (count, 9))).reshape(turns.shape)
+        return factors.solve(np.asarray(turns).reshape(count, 9)).reshape(turns.shape)
 
     def preconditioner(rotations: Array, gradient: Array) -> Array:
         turns = gradient @ rotations.mT
