@@ -20,26 +20,9 @@ Network = Callable[[Array], Array]
 SHAPES = (2, 4, 2), (3, 1, 4)
 CONSTANTS = 0.0, 1.0, -1.0, 2.0, -2.0, 0.5, 1e-3, -1e3, 3.3, -0.7
 UNARY: list[Any] = [
-    *(
-        jnp.negative,
-        jnp.abs,
-        jnp.sign,
-        jnp.square,
-        jnp.sqrt,
-        lax.rsqrt,
-        jnp.exp,
-        jnp.expm1,
-    ),
-    *(
-        jnp.log,
-        jnp.log1p,
-        jnp.tanh,
-        lax.logistic,
-        jnp.arctan,
-        jnp.arcsinh,
-        lax.erf,
-        lax.erfc,
-    ),
+    *(jnp.negative, jnp.abs, jnp.sign, jnp.square, jnp.sqrt, lax.rsqrt),
+    *(jnp.exp, jnp.expm1, jnp.log, jnp.log1p, jnp.tanh, lax.logistic),
+    *(jnp.arctan, jnp.arcsinh, lax.erf, lax.erfc),
     *(jnp.sin, jnp.cos, jax.nn.relu, jax.nn.gelu, jax.nn.softplus, jax.nn.elu),
     *(functools.partial(lax.integer_pow, y=power) for power in (-2, -1, 3)),
     lambda x: x * (x > 0),
@@ -216,7 +199,7 @@ def steepest(function: Network, shape: tuple[int, ...], seed: int) -> float:
     """
     random, size = np.random.default_rng(seed), int(np.prod(shape))
 
-    def run(points: np.ndarray) -> np.ndarray:
+    def outputs(points: np.ndarray) -> np.ndarray:
         with jax.enable_x64():
             found = function(jnp.asarray(points.reshape(-1, *shape)))
         return np.asarray(found).reshape(len(points), -1)
@@ -231,6 +214,19 @@ def steepest(function: Network, shape: tuple[int, ...], seed: int) -> float:
     count = 8 * (size + 1)
     scales = np.resize(np.geomspace(0.01, 300, 8), count)[:, None]
     first, second = scales * random.standard_normal((2, count, size))
+    at_first = outputs(first)
+
+    # An output that is the same infinity or NaN everywhere is a constant, as a masked
+    # class is. Subtracting it from itself would look like a change.
+    is_same = functools.partial(np.isclose, b=at_first[0], rtol=0, equal_nan=True)
+    is_constant = is_same(at_first).all(axis=0) & ~np.isfinite(at_first[0])
+
+    def cleared(values: np.ndarray) -> np.ndarray:
+        return np.where(is_constant & is_same(values), 0, values)
+
+    def run(points: np.ndarray) -> np.ndarray:
+        return cleared(outputs(points))
+
     steps = 1e-4 * scales[:8, :, None] * np.eye(size + 1, size)
     around = run((first[:8, None] + steps).reshape(count, size)).reshape(
         8, size + 1, -1
@@ -238,7 +234,7 @@ def steepest(function: Network, shape: tuple[int, ...], seed: int) -> float:
     jacobians = np.nan_to_num(around[:, :-1] - around[:, -1:], posinf=0, neginf=0)
     second[:8] = first[:8] + 1e-3 * scales[:8] * np.linalg.svd(jacobians).U[..., 0]
 
-    values = np.stack([run(first), run(second)])
+    values = np.stack([cleared(at_first), run(second)])
     found = [quotients(first, second, values)]
     for _ in range(6):
         middle = (first + second) / 2
@@ -248,7 +244,7 @@ def steepest(function: Network, shape: tuple[int, ...], seed: int) -> float:
         first, second = np.where(keeps_first, first, second), middle
         values = np.stack([np.where(keeps_first, values[0], values[1]), between])
         found.append(quotients(first, second, values))
-    # A network with a bound is defined everywhere.
+    # Any other output of a network with a bound is finite everywhere.
     return float(np.max(np.nan_to_num(found, nan=np.inf, posinf=np.inf)))
 
 

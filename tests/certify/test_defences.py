@@ -101,3 +101,18 @@ def test_the_reading_catches_a_rule_that_hides_a_pole(monkeypatch):
         lipschitz.bound(network, INPUTS)
     monkeypatch.setattr(slopes, "_undefined", lambda x, _: x)
     assert lipschitz.bound(network, INPUTS) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("network", "slope"),
+    [
+        (lambda x: jnp.where(np.arange(4) < 2, x, -np.inf), 1),
+        (lambda x: jnp.full_like(x, np.nan), 0),
+        (jnp.sqrt, np.inf),
+        (lambda x: x / 0, np.inf),
+    ],
+)
+def test_the_attack_tells_a_constant_from_a_pole(network, slope):
+    with np.errstate(all="ignore"):
+        found = programs.steepest(network, (4,), seed=0)
+    assert found == pytest.approx(slope, abs=1e-3)
