@@ -6,7 +6,7 @@ one stack of everything needs scratch of several models. So the leaves are cut i
 chunks, which are made to run one after another.
 
 - An accelerator gets a few large chunks.
-- A CPU gets many small ones, which reuse the same memory.
+- A CPU gets more and smaller ones, which reuse the same memory.
 - On a mesh, each device steps whole matrices of a chunk: see `owners`.
 """
 
@@ -36,7 +36,10 @@ _CHUNKS = 4
 _LEAST_CHUNK_BYTES = 2**20
 # The scratch of a CPU's chunk then stays below the 32 MiB above which glibc maps fresh
 # pages for every call. Smaller chunks are no faster, and each one has to be compiled.
-_MOST_CPU_CHUNK_BYTES = 2**22
+_CPU_CHUNK_BYTES = 2**22
+# A large tree gets larger chunks, or its compile time would grow without a limit. Each
+# chunk takes most of the time that `optax.adam` does for a whole transformer.
+_MOST_CPU_CHUNKS = 8
 
 
 def map_leaves(
@@ -69,10 +72,10 @@ def map_leaves(
 
     def run(grouped: list[list[Arguments]], shared: PyTree) -> list[PyTree]:
         order = xla.after_barrier if is_large else xla.in_any_order
-        cpu_bytes = min(chunk_bytes, _MOST_CPU_CHUNK_BYTES)
+        cpu_bytes = max(_CPU_CHUNK_BYTES, tree_bytes // _MOST_CPU_CHUNKS)
         return xla.on_cpu(
             is_large and xla.device_count(grouped[0][0][0]) == 1,
-            functools.partial(in_chunks, cpu_bytes, xla.after_branch),
+            functools.partial(in_chunks, min(cpu_bytes, chunk_bytes), xla.after_branch),
             functools.partial(in_chunks, chunk_bytes, order),
             grouped,
             shared,
