@@ -38,7 +38,7 @@ _LEAST_CHUNK_BYTES = 2**20
 # pages for every call. Smaller chunks are no faster, and each one has to be compiled.
 _CPU_CHUNK_BYTES = 2**22
 # A large tree gets larger chunks, or its compile time would grow without a limit. Each
-# chunk takes most of the time that `optax.adam` does for a whole transformer.
+# chunk adds about half of the time that `optax.adam` takes for a whole transformer.
 _MOST_CPU_CHUNKS = 8
 
 
