@@ -185,6 +185,9 @@ class _Writer:
         self._equations += 1
         if name == "scatter" and params["update_jaxpr"] is not None:
             return self._apply_at(operation, within)
+        if name == "one_minus_square":
+            # Newer versions of JAX have a primitive for this part of tanh's derivative.
+            return self.call(lambda x: 1 - x**2, operands, within)
         if name == "scan":
             return self._scan(equation, operands, within)
         if name == "cond" and not isinstance(operands[0], Variable):
