@@ -67,7 +67,9 @@ def test_the_task_weights_start_as_asked(create):
 def test_the_default_task_weights_are_normal():
     key = jax.random.key(3)
     expected = jax.random.normal(key, (3, 5)) * 5**-0.5
-    assert_close(experts._initial_task_weights(key, 3, 5, None), expected, 0)
+    found = experts._initial_task_weights(key, 3, 5, None)
+    # Newer versions of JAX compile the initialiser, which folds two factors into one.
+    assert_close(found, expected, 0, 2 * np.finfo("float32").eps)
 
 
 def test_normalising_works_at_any_magnitude_and_with_more_experts_than_features():
