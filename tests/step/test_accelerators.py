@@ -65,7 +65,8 @@ def test_a_setting_that_would_lose_range_or_kind_is_not_followed(setting, dtype)
     ("tx", "shape", "fast"),
     [
         (stiefax.cayley_sgd(1e-4, 0.9), (96, 24), 4),
-        (stiefax.cayley_adam(0.01), (24, 24), 4),
+        # One of the five keeps a square matrix's stored momentum free of rounding.
+        (stiefax.cayley_adam(0.01), (24, 24), 5),
         (stiefax.cayley_muon(0.01), (24, 24), 30),
     ],
     ids=["sgd", "adam", "muon"],
