@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from stiefax._base import xla
 from stiefax._certify import marks, rules
 from stiefax._certify.program import Operation, Program, Variable
 
@@ -27,7 +28,7 @@ def examples_meet(pair: Program) -> bool:
     outputs = [x for x in pair.outputs if isinstance(x, Variable)]
     if any(np.prod(x.shape) % 2 for x in outputs):
         return True
-    run = jax.jit(
+    run = xla.compiled_quickly(
         jax.vmap(functools.partial(pair.returning(outputs).run, apply=_tainted))
     )
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
