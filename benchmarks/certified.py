@@ -102,10 +102,12 @@ def variant(splits: data.Splits, recipe: Recipe, epochs: int) -> dict[str, Any]:
 
 def _costs_of(depths: int, test: data.Examples, with_radii: bool) -> dict[str, float]:
     """For the best recipe, this many times as deep. Linux reports the memory."""
-    layers = len(BEST.convolutions) + len(BEST.widths)
-    convolutions = BEST.convolutions + ((16, 3, 1),) * 2 * (depths - 1)
-    widths = BEST.widths[:1] * (depths * layers - len(convolutions))
-    recipe = dataclasses.replace(BEST, convolutions=convolutions, widths=widths)
+    recipe = dataclasses.replace(
+        BEST,
+        convolutions=BEST.convolutions + ((16, 3, 1),) * 2 * (depths - 1),
+        widths=BEST.widths * depths,
+        blocks=BEST.blocks * depths,
+    )
     learner = learners.Ours(recipe, 0, test.inputs)
     features = functools.partial(learner.network, with_head=False)
     jax.block_until_ready(features(test.inputs[:1]))

@@ -41,15 +41,15 @@ class Recipe:
     centres: bool = False
 
 
-# The best of twelve recipes on the validation images. It trains for `BEST_EPOCHS`.
-BEST = Recipe(((4, 2, 2), (16, 4, 2)), (256, 256, 256), 512, 0.08, 1.2, 0.17)
+# The best of twelve networks of plain layers, on the validation images.
+_PLAIN = Recipe(((4, 2, 2), (16, 4, 2)), (256, 256, 256), 512, 0.08, 1.2, 0.17)
+# The best of the variants there. It trains for `BEST_EPOCHS`.
+BEST = dataclasses.replace(_PLAIN, widths=(256, 256), blocks=2)
 BEST_EPOCHS = 24
 VARIANTS = {
-    "the recipe": BEST,
-    "centring": dataclasses.replace(BEST, centres=True),
-    "two residual blocks for the last layer": dataclasses.replace(
-        BEST, widths=(256, 256), blocks=2
-    ),
+    "three dense layers": _PLAIN,
+    "centring": dataclasses.replace(_PLAIN, centres=True),
+    "two residual blocks for the last layer": BEST,
 }
 
 
