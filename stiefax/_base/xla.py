@@ -87,11 +87,6 @@ def computed_once(value: Array) -> Array:
     return jax.lax.optimization_barrier(value)
 
 
-def compiled_quickly(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.jit` for code that runs too briefly to repay being optimised."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
-
-
 def runtime_index(index: int) -> Array:
     """An integer whose value XLA does not know when it compiles.
 

@@ -5,7 +5,6 @@ the user's own batch, dtype and device, so nothing rests on the rules or on the 
 """
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stiefax._base import xla
-from stiefax._certify.program import Operation, Program
+from stiefax._certify.program import Program
 
 Network = Callable[[Any], Any]
 
@@ -51,26 +49,11 @@ class Reading:
         ]
         largest = max(math.prod(variable.shape) for variable in variables)
         self.size = min(max(_BATCH_ENTRIES // largest, 1), count)
-        self._single = single
-        self._compiled = jax.jit(functools.partial(self._run, Operation.in_float64))
-        self._compiled_pull_back = xla.compiled_quickly(self._pull_back)
+        self._single, self._compiled = single, jax.jit(self.run)
 
-    def _run(self, apply: Callable[..., Any], inputs: Any) -> Any:
-        run = functools.partial(self._single.run, apply=apply)
-        outputs = jax.vmap(run)(inputs[:, None])
+    def run(self, inputs: Any) -> Any:
+        outputs = jax.vmap(self._single.in_float64)(inputs[:, None])
         return jnp.concatenate([x.reshape(len(inputs), -1) for x in outputs], 1)
-
-    def _pull_back(self, inputs: Any, changes: Any) -> Any:
-        def apply(operation: Operation, *operands: Any) -> Any:
-            # Fused, a long chain of entrywise derivatives can take minutes to compile.
-            return xla.computed_once(operation.in_float64(*operands))
-
-        return jax.vjp(functools.partial(self._run, apply), inputs)[1](changes)[0]
-
-    def pull_back(self, inputs: np.ndarray, changes: np.ndarray) -> np.ndarray:
-        """The transposed Jacobian at each input, times a change of its outputs."""
-        with _in_float64():
-            return np.array(self._compiled_pull_back(inputs, changes))
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         parts = []
@@ -177,15 +160,20 @@ def require_no_steeper_move(
     count = min(reading.size, _SAMPLES)
     inputs, lengths = inputs[:count].astype(np.float64), lengths[:count]
     moved, exact = perturbed(inputs, lengths, 0), reading(inputs)
+    try:
+        # Compiled as a whole, a long chain of entrywise derivatives can take minutes.
+        with _in_float64():
+            _, pull_back = jax.vjp(reading.run, inputs)
+            pull_back(exact)
+    except (NotImplementedError, ValueError):
+        # Inside `assume` there may be a loop or a callback without a derivative.
+        return
     for _ in range(_ROUNDS):
         nearby = reading(moved)
         _require_within(bound, inputs, moved, exact, nearby)
-        try:
-            ascent = reading.pull_back(inputs, np.nan_to_num(nearby - exact))
-        except (NotImplementedError, ValueError):
-            # Inside `assume` there may be a loop or a callback without a derivative.
-            return
-        moves = ascent.reshape(count, -1)
+        with _in_float64():
+            (ascent,) = pull_back(np.nan_to_num(nearby - exact))
+        moves = np.array(ascent).reshape(count, -1)
         moves *= (lengths / np.linalg.norm(moves, axis=1))[:, None]
         moved = inputs + np.nan_to_num(moves, posinf=0, neginf=0).reshape(inputs.shape)
 

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stiefax._base import xla
 from stiefax._certify import marks, rules
 from stiefax._certify.program import Operation, Program, Variable
 
@@ -28,7 +27,7 @@ def examples_meet(pair: Program) -> bool:
     outputs = [x for x in pair.outputs if isinstance(x, Variable)]
     if any(np.prod(x.shape) % 2 for x in outputs):
         return True
-    run = xla.compiled_quickly(
+    run = jax.jit(
         jax.vmap(functools.partial(pair.returning(outputs).run, apply=_tainted))
     )
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
