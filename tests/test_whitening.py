@@ -92,7 +92,7 @@ def test_misuse_is_refused():
 
 
 @pytest.mark.parametrize("kind", ["equal eigenvalues", "singular", "truncated"])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_derivatives_against_finite_differences(kind, x64):
     data, change = oracle.normal((2, 12, 4), "complex128")
     rank = {"equal eigenvalues": 4, "singular": 3, "truncated": 2}[kind]

@@ -47,6 +47,7 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.slow(keep=4)
 def test_any_activation_between_rotations_has_the_bound_one(name):
     def network(x):
         return ACTIVATIONS[name](x @ ROTATION + 0.3) @ ROTATION.T
@@ -68,6 +69,7 @@ def test_any_activation_between_rotations_has_the_bound_one(name):
         lambda x: jnp.tanh(x) - x / 2,
     ],
 )
+@pytest.mark.slow(keep=3)
 def test_a_slope_is_that_of_a_fine_grid(function):
     grid = jnp.linspace(-9, 9, 20_001)
     expected = jnp.abs(jax.jit(jax.vmap(jax.grad(function)))(grid)).max()
@@ -90,6 +92,7 @@ def halves(x):
 
 
 @pytest.mark.parametrize("block", [shifts, masked_shifts, halves])
+@pytest.mark.slow
 def test_splits_and_shifts_stay_tight_at_any_depth(block):
     def network(x):
         return jax.lax.fori_loop(0, 6, lambda _, x: lipschitz.max_min(block(x)), x)
@@ -141,7 +144,7 @@ def test_a_whole_orthogonal_network():
     ],
     ids=lambda value: "",
 )
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=1)
 def test_flaxs_own_layers(layer, slack):
     params = jax.jit(layer.init)(KEY, IMAGES)
 
@@ -192,6 +195,7 @@ def test_parameters_are_read_as_they_are_now():
         )
 
 
+@pytest.mark.slow
 def test_an_assumption_holds_through_every_transformation():
     softmax = assume(jax.nn.softmax, 0.5)
     for network in (
@@ -225,6 +229,7 @@ def test_an_assumption_holds_through_every_transformation():
         lambda x: jax.nn.softplus(jnp.where(jnp.isinf(x), np.inf, x)),
     ],
 )
+@pytest.mark.slow(keep=3)
 def test_ordinary_parts_have_the_bound_one(network):
     assert bound(network, IMAGES) == pytest.approx(1, abs=1e-3)
 
@@ -237,6 +242,7 @@ ENTRYWISE = (
 
 
 @pytest.mark.parametrize("name", ENTRYWISE.split())
+@pytest.mark.slow(keep=4)
 def test_every_activation_of_jax_is_read(name):
     function, grid = getattr(jax.nn, name), np.linspace(-30, 30, 6001, dtype="float32")
     expected = np.abs(np.diff(oracle.wide(function(grid))) / np.diff(grid)).max()

@@ -67,6 +67,7 @@ def slow(*values):
     ],
     ids=lambda value: str(getattr(value, "kernel_size", "")),
 )
+@pytest.mark.slow(keep=1)
 def test_the_operator_is_orthogonal_before_and_after_training(layer, shape):
     inputs = oracle.normal((4, *shape))
     first = jax.jit(layer.init)(KEY, inputs)
@@ -86,6 +87,7 @@ def test_the_operator_is_orthogonal_before_and_after_training(layer, shape):
     ("channels", "options"),
     [(4, {}), slow(8, {"feature_group_count": 2, "kernel_dilation": 2})],
 )
+@pytest.mark.slow
 def test_an_identity_start(channels, options):
     inputs, identity = (
         oracle.normal((2, 5, 6, channels)),
@@ -143,6 +145,7 @@ def test_dtype_and_precision_reach_the_product(create):
         )
 
 
+@pytest.mark.slow
 def test_nnx_has_linens_maths_and_trains_with_the_mask():
     rngs, inputs = nnx.Rngs(0), oracle.normal((2, 4, 4, 3))
     conv = stiefax.nnx.OrthogonalConv(3, 6, 4, 2, rngs=rngs)

@@ -72,6 +72,7 @@ def test_flax_returns_the_state_at_each_sequences_length(apply):
     assert_close(carry, real + 1j * imaginary, 1e-5)
 
 
+@pytest.mark.slow
 def test_the_gradient_is_that_of_finite_differences(x64):
     params, inputs = parameters(-0.1, "complex128"), oracle.normal((2, 6, 3), "float64")
     direction = jax.tree.map(lambda x: oracle.normal(x.shape, x.dtype, 5), params)
@@ -86,7 +87,7 @@ def test_the_gradient_is_that_of_finite_differences(x64):
 
 @pytest.mark.parametrize("blank", [0.0, 1e-30, 1e-20])
 @pytest.mark.parametrize("bias", [-0.1, 0.0, 0.1])
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow
 def test_a_long_blank_start_leaves_the_gradient_finite(bias, blank):
     inputs = np.full((1, 500, 3), blank, np.float32)
     inputs[:, -1] = 1

@@ -45,7 +45,7 @@ def test_steps_below_rounding_add_up(half, wide_gradients):
     ],
     ids=["sgd", "adam", "adamw"],
 )
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 def test_leaves_stay_near_their_rounding_floor(half, create):
     tx = create(lambda count: 10 ** (-4 + count / 60))
     path, _ = run(tx, oracle.point((64, 8)).astype(half), noise, 300, keep=True)

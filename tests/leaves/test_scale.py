@@ -44,7 +44,7 @@ def test_it_trains_as_a_leaf_that_the_model_multiplies(
 
 @pytest.mark.parametrize("half", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("wrap", ["constrain", "on_manifold"])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_a_half_leaf_adds_up_steps_below_its_rounding(half, wrap):
     layout, point = Layout(scale=0.7), oracle.point((64, 16))
     tx = stiefax.constrain(stiefax.cayley_sgd(1e-4), optax.sgd(0.1), layout)

@@ -71,7 +71,7 @@ def check_against_one_device(axis_type, shape, layout, spec, dtype):
 
 @both_meshes
 @pytest.mark.parametrize("name", LEAVES)
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=1)
 def test_long_and_batch_axes_are_never_gathered(name, axis_type):
     program = check_against_one_device(axis_type, *LEAVES[name])
     assert not re.search("all-gather|all-to-all|collective-permute", program)
@@ -93,7 +93,7 @@ def test_long_and_batch_axes_are_never_gathered(name, axis_type):
     ],
     ids=["columns", "square", "input_channels"],
 )
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 def test_other_shardings_give_the_same_result(shape, layout, spec, axis_type):
     check_against_one_device(axis_type, shape, layout, spec, "float32")
 

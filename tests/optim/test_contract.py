@@ -103,6 +103,7 @@ def gradients():
 
 
 @in_full
+@pytest.mark.slow(keep=1)
 def test_schedules_and_extra_arguments(create, gradients):
     tx = create(lambda count: RATE * (count < 2))
     assert isinstance(tx, optax.GradientTransformationExtraArgs)
@@ -167,6 +168,7 @@ def test_jit_traces_once_and_buffers_can_be_donated(create, gradients):
 
 
 @slow_except("cayley_sgd", "on_manifold")
+@pytest.mark.slow(keep=1)
 def test_scan_and_vmap_over_learning_rates(create, gradients):
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *gradients)
 
@@ -188,6 +190,7 @@ def test_scan_and_vmap_over_learning_rates(create, gradients):
 
 
 @slow_except("cayley_sgd")
+@pytest.mark.slow
 def test_gradients_through_updates_match_finite_differences(create, x64):
     params = tree(oracle.point, "float64")
     gradients = tree(lambda shape, dtype: oracle.normal((3, *shape), dtype), "float64")
@@ -237,6 +240,7 @@ def test_state_keeps_its_structure_and_dtypes(create, square, wide, double):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex64"])
+@pytest.mark.slow(keep=1)
 def test_no_dtype_is_promoted_implicitly(dtype):
     params = [jnp.eye(*shape, dtype=dtype) for shape in ((20, 20), (40, 2), (70, 66))]
     for tx in (stiefax.cayley_sgd(RATE, 0.9), stiefax.cayley_adam(RATE)):
@@ -275,7 +279,7 @@ def test_gradients_of_another_shape_are_refused(create, gradients):
     ],
     ids=["sgd", "adam", "muon"],
 )
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=1)
 def test_every_number_can_be_injected(factory, options, dtype):
     point, gradient = (
         jnp.eye(6, 2, dtype=dtype),

@@ -65,6 +65,7 @@ def test_summary_as_text_and_as_escaped_html():
     assert "<b>" not in table._repr_html_()
 
 
+@pytest.mark.slow
 def test_importing_stiefax_imports_nothing_heavy():
     modules = python("-c", "import sys, stiefax; print(*sys.modules)").split()
     assert "optax" in modules

@@ -133,7 +133,7 @@ def train_equinox(mask, dtype=jnp.float32):
 
 @pytest.mark.parametrize("train", [train_linen, train_nnx, train_equinox])
 @pytest.mark.parametrize("mask", MASKS)
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=1)
 def test_the_same_masks_train_in_every_framework(train, mask):
     final, kernel, state = train(MASKS[mask])
     assert final < 0.05 * loss(lambda _: 0)

@@ -52,7 +52,7 @@ def test_nothing_is_lost_or_added(folder, storage):
     ("folder", "name"),
     [(folder, name) for folder, names in released.FOLDERS.items() for name in names],
 )
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=2)
 def test_a_run_goes_on_as_it_did(folder, name):
     expected = restore(folder, "msgpack", "continued")[name]
     for storage in ("msgpack", "orbax", "pickle"):
@@ -115,6 +115,7 @@ def test_a_layer_computes_what_it_did(folder, name):
     assert_close(module(inputs), saved["nnx_outputs"], 2e-6)
 
 
+@pytest.mark.slow
 def test_a_solution_opens_whole_from_every_storage(tmp_path):
     folder, today = SAVED / "format_1_layers", solutions.cut_short()
     old = pickle.loads((folder / "solution.pickle").read_bytes())

@@ -91,6 +91,7 @@ def test_it_learns_and_reports_what_it_wrote(rotate, source, text, capsys):
         pytest.param("float32", ["--keep-tied"], marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_a_tied_model_keeps_its_dtype_and_its_size_unless_untied(
     dtype, flags, rotate, source
 ):

@@ -35,6 +35,7 @@ def unchanged(model):
     return _training.unrotated(model)._replace(shared={"residual": np.eye(12)})
 
 
+@pytest.mark.slow
 def test_it_estimates_the_divergence_of_the_rounded_model(tmp_path):
     weights = llama_oracle.tensors()
     model, moments = measured(tmp_path, weights)

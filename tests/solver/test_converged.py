@@ -90,7 +90,7 @@ def on_the_manifold(params, mask):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 def test_known_optima_at_every_scale(family, dtype):
     loss, mask, draw = FAMILIES[family]
     solve = jax.jit(lambda start, args: stiefax.minimize(loss, start, mask, args=args))
@@ -108,6 +108,7 @@ def test_known_optima_at_every_scale(family, dtype):
         assert gap <= 16 * np.finfo(dtype).eps * terms, (weight, size, unit)
 
 
+@pytest.mark.slow
 def test_a_stiff_leaf_does_not_excuse_another():
     def loss(params, stiffness):
         return 1 - params["x"][0, 0] + stiffness * (params["b"] - 1) ** 2
@@ -119,6 +120,7 @@ def test_a_stiff_leaf_does_not_excuse_another():
         assert_close(found.params, {"x": np.eye(2, 1), "b": 1}, 1e-3)
 
 
+@pytest.mark.slow
 def test_a_stiff_direction_does_not_excuse_the_others():
     values = np.array([1e6, 7, 6, 3, 2, 1, 1, 1])
     for seed in range(10):
@@ -131,7 +133,7 @@ def test_a_stiff_direction_does_not_excuse_the_others():
 
 
 @pytest.mark.parametrize(("dtype", "steepness"), [("float32", 20.0), ("float64", 50.0)])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_a_steep_start_does_not_excuse_the_end(dtype, steepness):
     with jax.enable_x64(is_double(dtype)):
         start = jnp.eye(2, 1, -1, dtype)

@@ -104,6 +104,7 @@ def test_a_loss_that_jax_cannot_differentiate_twice():
         assert_close(found.params, oracle.polar(target), 1e-4)
 
 
+@pytest.mark.slow
 def test_many_problems_with_auxiliary_outputs_and_their_statuses():
     def loss(x, target, name):
         return distance(x, target), {name: x.T @ target}
@@ -141,6 +142,7 @@ def test_a_resumed_solve_goes_on_as_the_unbroken_one_did(x64):
         stiefax.minimize(loss, start, resume=first)
 
 
+@pytest.mark.slow
 def test_the_history_has_an_entry_for_each_step_and_is_drawn():
     found = stiefax.minimize(distance, START, args=(TARGET,), history=True)
     values, norms = np.array(found.history)
@@ -168,6 +170,7 @@ def test_a_gradient_that_is_noisier_than_its_loss_is_not_polished_for_ever(x64):
     assert_close(found.value, np.linalg.eigvalsh(matrix)[:4].sum(), 1e-14)
 
 
+@pytest.mark.slow
 def test_a_preconditioner_finds_a_laplacians_lowest_modes_in_few_steps(x64):
     size = 300
     matrix = scipy.linalg.toeplitz([2.0, -1.0] + [0.0] * (size - 2))
@@ -185,7 +188,7 @@ def test_a_preconditioner_finds_a_laplacians_lowest_modes_in_few_steps(x64):
 
 
 @pytest.mark.parametrize("library", ["equinox", "nnx"])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_leaves_that_are_not_unknowns_are_carried_along(library):
     inputs = oracle.normal((20, 3))
     if library == "equinox":

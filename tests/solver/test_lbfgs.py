@@ -62,6 +62,7 @@ def test_it_is_called_as_optax_lbfgs_is(dtype, x64):
     assert_close(params, {"w": nearest, "b": np.full(2, 3)}, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_start_off_the_manifold_a_checkpoint_and_a_nan():
     loss, raw, _, _ = problems.eigenvectors("float32")
     tx, polar = stiefax.cayley_lbfgs(), np.float32(oracle.polar(raw))
@@ -102,6 +103,7 @@ def test_refusals():
         stiefax.cayley_lbfgs(memory_size=0)
 
 
+@pytest.mark.slow
 def test_extra_arguments_reach_a_loss_that_takes_any_and_a_misspelt_one_is_refused():
     tx, point, target = stiefax.cayley_lbfgs(), jnp.eye(4, 2), oracle.normal((4, 2))
 

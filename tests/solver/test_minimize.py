@@ -30,7 +30,7 @@ from tests.solver import problems
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 def test_known_answers(create, dtype):
     loss, start, compare, mask = create(dtype)
     with jax.enable_x64(is_double(dtype)):
@@ -51,7 +51,7 @@ def test_the_gradient_is_polished_however_the_loss_rounds(x64):
 
 
 @pytest.mark.parametrize("create", [problems.eigenvectors, problems.procrustes])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_the_default_tolerance_suits_any_scale_and_a_solved_start(create):
     loss, start, compare, _ = create("float32")
     solve = jax.jit(
@@ -95,6 +95,7 @@ def test_many_starts_at_once_and_none_ends_on_a_saddle():
     assert_close(found.value, np.full(5, -6), 1e-5)
 
 
+@pytest.mark.slow
 def test_each_point_is_evaluated_once():
     loss, start, _, _ = problems.eigenvectors("float32")
     seen = []
@@ -113,6 +114,7 @@ def test_each_point_is_evaluated_once():
     assert len(repeats) - models * noise.SAMPLES < 1.5 * found.steps
 
 
+@pytest.mark.slow
 def test_a_loss_that_turns_nan_gives_the_best_finite_point():
     @jax.jit
     def solve(wall):

@@ -27,7 +27,7 @@ def distance(x, target):
 
 @pytest.mark.parametrize("tolerance", [None, 1e-3])
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 def test_a_start_at_the_maximum(dtype, tolerance):
     args = (np.diag(np.arange(1, 21)).astype(dtype),)
     found, again = (
@@ -85,7 +85,7 @@ def test_stiff_principal_components(x64):
 
 
 @pytest.mark.parametrize("mask", [None, ROTATION], ids=["orthogonal", "rotation"])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_procrustes_from_the_identity(mask):
     targets = oracle.normal((20, 5, 5))
     left, _, right = np.linalg.svd(oracle.wide(targets))

@@ -81,7 +81,7 @@ def test_a_short_step_has_one_large_exact_product(tx, shape, fast):
 
 @pytest.mark.skipif(jax.device_count("cpu") < 4, reason="needs four devices")
 @pytest.mark.parametrize("axis_type", [None, AxisType.Auto, AxisType.Explicit])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_a_gpu_gets_few_loops_however_many_leaves(axis_type):
     tx, params = stiefax.cayley_sgd(0.1, 0.9), transformer(24, 128, axis_type)
     traced = jax.jit(stepper(tx)).trace(params, tx.init(params), params)

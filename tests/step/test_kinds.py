@@ -35,6 +35,7 @@ def retract(kind, point, step):
     ],
     ids=str,
 )
+@pytest.mark.slow(keep=6)
 def test_it_is_the_dense_form_and_is_capped(kind, shape, dtype):
     with jax.enable_x64(dtype in ("float64", "complex128")):
         point = oracle.point(shape, dtype)
@@ -86,6 +87,7 @@ def test_a_long_run(kind, shape):
 
 
 @every_kind
+@pytest.mark.slow(keep=1)
 def test_a_pipeline_takes_the_kind_and_cayleys_state(kind):
     point, gradient = oracle.point((40, 6)), oracle.normal((40, 6))
     state = stiefax.on_manifold(optax.sgd(0.05)).init(point)

@@ -78,7 +78,7 @@ OPTIMIZERS = {
     ],
     ids=str,
 )
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 def test_any_gradient_at_any_rate(name, shape, dtype, roundoff):
     is_wide = shape[0] < shape[1]
 
@@ -196,7 +196,7 @@ def test_pca_converges(name, peak, roundoff):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_muon_without_momentum_reaches_the_optimum(dtype, roundoff):
     digits = sklearn.datasets.load_digits().data
     if dtype == "complex64":
@@ -215,7 +215,7 @@ def test_muon_without_momentum_reaches_the_optimum(dtype, roundoff):
 
 @pytest.mark.parametrize("shape", [(64, 8), (24, 24)], ids=str)
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_weight_decay_alone_does_not_move_muon(shape, dtype, roundoff):
     start = oracle.point(shape, dtype)
     for momentum in (0, 0.95):

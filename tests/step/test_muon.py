@@ -55,7 +55,7 @@ def gradients(point):
     ],
     ids=str,
 )
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=2)
 def test_it_reaches_the_best_descent(shape, dtype):
     wide = shape[-2] < shape[-1]
     point = oracle.point((*shape[:-2], *sorted(shape[-2:], reverse=True)), dtype)
@@ -107,7 +107,7 @@ def test_any_number_of_steps_is_stable_at_rank_one(steps):
 
 
 @pytest.mark.parametrize("shape", [(8, 8), (12, 8), (40, 4)], ids=str)
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_it_comes_to_rest_when_the_gradients_stop(shape):
     @jax.jit
     def path(size, eps):
@@ -135,6 +135,7 @@ def test_a_nan_spoils_only_its_own_matrix():
 
 
 @pytest.mark.parametrize("half", [jnp.bfloat16, jnp.float16])
+@pytest.mark.slow
 def test_half_precision_follows_the_float32_run(half):
     start = oracle.point((32, 8)).astype(half)
 

@@ -45,7 +45,7 @@ def test_half_precision_in_and_out(function, expected, half):
 @pytest.mark.parametrize(
     "make", [oracle.normal, oracle.point], ids=["any", "orthonormal"]
 )
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 def test_derivatives_match_finite_differences(function, expected, dtype, make, x64):
     vectors = make((2, 7, 3), dtype)
     change, weights = (oracle.normal((2, 7, 3), dtype, seed) for seed in (1, 2))
@@ -59,7 +59,7 @@ def test_derivatives_match_finite_differences(function, expected, dtype, make, x
 
 @both
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_dependent_experts(function, expected, dtype):
     generic = oracle.normal((128, 4), dtype)
     equal = np.repeat(generic[:, :1], 4, axis=1)
@@ -74,6 +74,7 @@ def test_dependent_experts(function, expected, dtype):
     assert_close(function(vectors)[3], expected(vectors[3]), sensitivity)
 
 
+@pytest.mark.slow
 def test_a_dead_expert_gets_a_gradient_to_leave_by():
     vectors, weights = (
         oracle.normal((8, 2)) * np.float32([1, 0]),
@@ -110,6 +111,7 @@ def test_a_hessian_at_the_identity():
     ],
     ids=["tall", "wide", "gram_schmidt"],
 )
+@pytest.mark.slow(keep=1)
 def test_second_derivatives_at_equal_singular_values(
     function, expected, shape, dtype, x64
 ):

@@ -60,7 +60,7 @@ def check_every_gradient(create, shape, dtype):
 
 @pytest.mark.parametrize("shape", [(64, 8), (20, 20)], ids=str)
 @pytest.mark.optimized
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 def test_any_gradient_at_any_rate(shape, dtype):
     check_every_gradient(lambda rate: stiefax.cayley_sgd(rate, 0.9), shape, dtype)
 

@@ -52,6 +52,7 @@ def test_iterations_give_the_dense_iterate(shape, iterations):
     [{"method": "solve"}, {"repair": False}, {"precision": "highest"}],
     ids=str,
 )
+@pytest.mark.slow(keep=3)
 def test_other_modes_give_the_closed_form(shape, options):
     check_closed_form(shape, "float32", **options)
 

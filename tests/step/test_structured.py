@@ -109,7 +109,7 @@ def test_runs_whose_gram_matrices_have_equal_terms(name, rate, start, kind, step
     st.integers(0, 1000),
 )
 @pytest.mark.optimized
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_drawn_patterns(name, shape, dtype, start, kind, normal, exponent, size, seed):
     random = np.random.default_rng(seed)
     fixed = (pattern(kind, shape, random) * (1j if dtype == "complex64" else 1)).astype(
