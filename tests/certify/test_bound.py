@@ -47,7 +47,7 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=2)
 def test_any_activation_between_rotations_has_the_bound_one(name):
     def network(x):
         return ACTIVATIONS[name](x @ ROTATION + 0.3) @ ROTATION.T

@@ -72,6 +72,7 @@ def test_the_default_task_weights_are_normal():
     assert_close(found, expected, 0, 2 * np.finfo("float32").eps)
 
 
+@pytest.mark.slow
 def test_normalising_works_at_any_magnitude_and_with_more_experts_than_features():
     outputs = jnp.array([[3e30, 3e-30, 0], [4e30, -4e-30, 0]])
 

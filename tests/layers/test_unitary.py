@@ -65,6 +65,7 @@ def test_it_is_the_complex_recurrence(apply, dtype):
 
 
 @both
+@pytest.mark.slow
 def test_flax_returns_the_state_at_each_sequences_length(apply):
     params, inputs = parameters(-0.1), oracle.normal((2, 6, 3))
     carry, _ = apply(params, inputs, seq_lengths=jnp.array([2, 5]), return_carry=True)

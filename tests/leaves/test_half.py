@@ -20,7 +20,7 @@ def floor(point, dtype):
 
 @pytest.mark.parametrize("half", HALVES)
 @pytest.mark.parametrize("wide_gradients", [False, True])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_steps_below_rounding_add_up(half, wide_gradients):
     start = oracle.point((128, 128)).astype(half)
     wide_start = oracle.polar(start).astype("float32")
@@ -126,7 +126,7 @@ def test_a_nearby_overwrite_after_a_long_step_stays(shape, half):
 
 @pytest.mark.parametrize("half", HALVES)
 @pytest.mark.parametrize("shape", [(16, 1024), (2, 24, 24)], ids=str)
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_a_half_leaf_that_starts_off_the_manifold(half, shape):
     tx, start = stiefax.cayley_sgd(0.1), (oracle.normal(shape) / 4).astype(half)
     with pytest.warns(UserWarning, match="first two updates"):

@@ -334,7 +334,7 @@ def test_swapped_optimisers_are_refused():
     ],
 )
 @pytest.mark.parametrize("wrap", ["constrain", "on_manifold"])
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 def test_unit_vectors(layout, shape, axes, wrap):
     def normalized(values):
         return values / np.sqrt((values**2).sum(axes, keepdims=True))

@@ -179,6 +179,7 @@ def test_replicas_agree_after_200_data_parallel_steps(shape):
 
 
 @both_meshes
+@pytest.mark.slow
 def test_leaves_of_one_shape_keep_their_own_shardings(axis_type):
     # An auto mesh takes a replicated leaf as leave to shard it like the others.
     third = P() if axis_type == AxisType.Explicit else P(None, "x")

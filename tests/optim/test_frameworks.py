@@ -215,6 +215,7 @@ def test_nnx_variables_with_sharding_metadata(axis_type):
 @pytest.mark.parametrize(
     "transform", [nnx.jit, lambda step: step], ids=["jit", "eager"]
 )
+@pytest.mark.slow(keep=1)
 def test_nnx_optimizer_sharding_is_kept(transform):
     with jax.set_mesh(jax.make_mesh((4,), ("model",), (AxisType.Explicit,))):
         model = nnx.Dict(w=nnx.Param(jnp.eye(8, 2), optimizer_sharding=("model", None)))

@@ -164,6 +164,7 @@ def test_pca_reaches_the_leading_eigenvectors(name, dtype):
     ],
     ids=["adamw", "lion", "muon"],
 )
+@pytest.mark.slow(keep=1)
 def test_on_manifold_reaches_the_polar_factor(inner):
     target = oracle.normal((64, 8))
     found = minimise(

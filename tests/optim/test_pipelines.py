@@ -72,7 +72,7 @@ def in_the_leafs_units(pipeline, steps):
 
 
 @pytest.mark.parametrize("name", PIPELINES)
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 def test_a_pipeline_learns_on_the_manifold(name):
     pipeline = PIPELINES[name]
     (params, state), path = train(stiefax.on_manifold(pipeline, mask=MASK), PARAMS, 200)

@@ -65,6 +65,7 @@ def test_the_default_tolerance_suits_any_scale_and_a_solved_start(create):
         assert again.converged and again.steps <= found.steps / 4
 
 
+@pytest.mark.slow
 def test_a_given_tolerance_and_running_out_of_steps(x64):
     loss, start, _, _ = problems.eigenvectors("float64")
     solve = jax.jit(

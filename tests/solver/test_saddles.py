@@ -146,6 +146,7 @@ def test_a_rotation_is_kept_and_a_reflection_is_refused():
             stiefax.orthonormalize(leaf, ROTATION)
 
 
+@pytest.mark.slow
 def test_unit_rows_are_an_embeddings_vectors():
     table, gradient = oracle.normal((5, 3)), oracle.normal((5, 3), seed=1)
     unit = stiefax.orthonormalize(table, "unit_rows")

@@ -75,6 +75,7 @@ def test_it_reaches_the_best_descent(shape, dtype):
 
 @pytest.mark.parametrize("shape", [(12, 4), (6, 6)], ids=str)
 @pytest.mark.parametrize("nesterov", [False, True])
+@pytest.mark.slow(keep=2)
 def test_a_run_follows_the_dense_formula(shape, nesterov, x64):
     point, momentum = oracle.point(shape, "complex128"), 0
     tx = stiefax.cayley_muon(0.1, 0.8, nesterov)

@@ -143,6 +143,7 @@ def test_gradients_at_any_scale(function, expected, dtype):
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((32, 32), "float32"), ((40, 20), "complex64")]
 )
+@pytest.mark.slow(keep=1)
 def test_dependence_that_no_pivot_shows(function, shape, dtype):
     vectors = (1e-3 * np.eye(*shape) + np.triu(np.ones(shape), 1)).astype(dtype)
     weights = oracle.normal(shape, dtype)

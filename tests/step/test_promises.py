@@ -118,7 +118,7 @@ def test_equal_entries_do_not_bias_the_repair(rows):
     [lambda: stiefax.cayley_sgd(0.01, 0.9), lambda: stiefax.cayley_adam(0.1)],
     ids=["sgd", "adam"],
 )
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 def test_matrices_are_independent(shape, create):
     tx, start = create(), oracle.point(shape)
     gradient = oracle.normal(shape)

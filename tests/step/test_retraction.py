@@ -26,13 +26,13 @@ def check_closed_form(shape, dtype, lengths=(1e-4, 0.01, 0.03, 0.2, 0.9), **opti
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.slow(keep=5)
+@pytest.mark.slow(keep=3)
 def test_default_is_the_closed_form(shape):
     check_closed_form(shape, "float32")
 
 
 @pytest.mark.parametrize("shape", KINDS, ids=str)
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=2)
 def test_closed_form_in_every_dtype(shape, dtype):
     check_closed_form(shape, dtype)
 
