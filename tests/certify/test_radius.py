@@ -64,7 +64,7 @@ class Network(nn.Module):
         "stacked on another axis",
     ],
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_no_attack_breaks_a_certificate(kind):
     model, labels = Network(kind), np.arange(48) % 3
     noise = oracle.normal((48, 6, 6, 1), seed=1)

@@ -53,7 +53,7 @@ class UNet(nn.Module):
 @pytest.mark.parametrize(
     "model", [UNet(False), UNet(True), Chain()], ids=["mean", "join", "chain"]
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_the_bound_is_one(model):
     network = functools.partial(model.apply, jax.jit(model.init)(KEY, IMAGES))
     assert bound(jax.jit(network), IMAGES) == pytest.approx(1, abs=1e-3)

@@ -35,7 +35,7 @@ def dense(function, shape):
 
 
 @pytest.mark.parametrize(("features", "options", "shape"), CASES, ids=str)
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_it_is_the_adjoint_and_so_is_its_export(features, options, shape):
     layer = OrthogonalConvTranspose(features, use_bias=False, **options)
     inputs = oracle.normal((2, *shape))

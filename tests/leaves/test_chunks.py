@@ -87,7 +87,7 @@ def test_several_chunks_under_shard_map():
     ],
     ids=["padded", "two_axes", "batched", "two_chunks"],
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_devices_own_whole_matrices(axis_type, mesh_shape, shapes, spec):
     mesh = jax.make_mesh(mesh_shape, ("x", "y"), (axis_type,) * 2)
     sharding = NamedSharding(mesh, spec)

@@ -79,7 +79,7 @@ def test_masks_over_lists_and_odd_keys():
     ],
     ids=lambda value: str(value) if isinstance(value, tuple) else "",
 )
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=1)
 def test_layouts(shape, layout, as_matrices):
     raw, gradient, mask = (
         oracle.normal(shape),

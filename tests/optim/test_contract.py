@@ -152,6 +152,7 @@ def test_inject_hyperparams(create, gradients):
 
 
 @slow_except(*IN_FULL, "cayley_adam", "polar")
+@pytest.mark.slow(keep=2)
 def test_jit_traces_once_and_buffers_can_be_donated(create, gradients):
     tx, traces = create(RATE), []
 

@@ -41,6 +41,7 @@ def restore(folder, storage, name="saved"):
 
 @pytest.mark.parametrize("storage", ["msgpack", "orbax", "pickle"])
 @pytest.mark.parametrize("folder", released.FOLDERS)
+@pytest.mark.slow(keep=3)
 def test_nothing_is_lost_or_added(folder, storage):
     saved = restore(folder, storage)
     assert jax.tree.structure(saved) == jax.tree.structure(fresh(folder))
@@ -52,7 +53,7 @@ def test_nothing_is_lost_or_added(folder, storage):
     ("folder", "name"),
     [(folder, name) for folder, names in released.FOLDERS.items() for name in names],
 )
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 def test_a_run_goes_on_as_it_did(folder, name):
     expected = restore(folder, "msgpack", "continued")[name]
     for storage in ("msgpack", "orbax", "pickle"):

@@ -90,7 +90,7 @@ def on_the_manifold(params, mask):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_known_optima_at_every_scale(family, dtype):
     loss, mask, draw = FAMILIES[family]
     solve = jax.jit(lambda start, args: stiefax.minimize(loss, start, mask, args=args))

@@ -24,6 +24,7 @@ def distance(x, target):
     return jnp.sum((x - target) ** 2)
 
 
+@pytest.mark.slow
 def test_a_second_call_reuses_the_program_and_sees_new_values(caplog):
     settings = {"sign": 1.0, "target": TARGET}
 

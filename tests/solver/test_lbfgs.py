@@ -38,7 +38,7 @@ def stepper(tx, loss, **extra):
 
 
 @pytest.mark.parametrize("dtype", ["complex64", "float64"])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_it_is_called_as_optax_lbfgs_is(dtype, x64):
     layout, target = stiefax.Layout(scale=2.0), oracle.normal((2, 4, 3), dtype)
     params = {

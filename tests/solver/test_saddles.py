@@ -27,7 +27,7 @@ def distance(x, target):
 
 @pytest.mark.parametrize("tolerance", [None, 1e-3])
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_a_start_at_the_maximum(dtype, tolerance):
     args = (np.diag(np.arange(1, 21)).astype(dtype),)
     found, again = (

@@ -71,7 +71,7 @@ def test_a_setting_that_would_lose_range_or_kind_is_not_followed(setting, dtype)
     ],
     ids=["sgd", "adam", "muon"],
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_a_short_step_has_one_large_exact_product(tx, shape, fast):
     point, gradient = oracle.point(shape), oracle.normal(shape)
     found = products.that_run(stepper(tx), point, tx.init(point), gradient)

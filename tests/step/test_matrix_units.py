@@ -124,7 +124,7 @@ def test_a_run_of_30_000_steps(shape, roundoff):
 @pytest.mark.parametrize(
     "roundoff", ["bfloat16", "tf32", "a card without TF32"], indirect=True
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_the_step_is_cayleys_but_for_rounding(shape, roundoff):
     point = oracle.point(shape)
     steps = {

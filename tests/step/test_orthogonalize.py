@@ -45,7 +45,7 @@ def test_half_precision_in_and_out(function, expected, half):
 @pytest.mark.parametrize(
     "make", [oracle.normal, oracle.point], ids=["any", "orthonormal"]
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_derivatives_match_finite_differences(function, expected, dtype, make, x64):
     vectors = make((2, 7, 3), dtype)
     change, weights = (oracle.normal((2, 7, 3), dtype, seed) for seed in (1, 2))
@@ -129,6 +129,7 @@ def test_second_derivatives_at_equal_singular_values(
 
 @both
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.slow(keep=1)
 def test_gradients_at_any_scale(function, expected, dtype):
     vectors, change, weights = (oracle.normal((7, 3), dtype, seed) for seed in range(3))
     ahead, behind = (expected(vectors + t * oracle.wide(change)) for t in (1e-6, -1e-6))

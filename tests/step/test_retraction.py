@@ -69,6 +69,7 @@ def test_solve_takes_steps_of_any_length(shape, x64):
 @pytest.mark.parametrize("shape", [(3, 24, 24), (3, 40, 6), (3, 80, 66)], ids=str)
 @pytest.mark.parametrize("max_step", [1.0, 0.05])
 @pytest.mark.parametrize("huge", [7.0, 1e12, 1e36])
+@pytest.mark.slow(keep=3)
 def test_cap_shortens_and_counts_each_matrix_alone(shape, max_step, huge):
     point = oracle.point(shape)
     unit = oracle.step(point, max_step, tangent=True)
@@ -112,7 +113,7 @@ def test_a_mostly_normal_step_is_shortened_and_counted():
 
 
 @pytest.mark.parametrize("shape", KINDS, ids=str)
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=2)
 def test_one_step_repairs_drift_of_any_size_and_rank(shape, dtype):
     point = oracle.point(shape, dtype)
     full = oracle.normal(shape, dtype, 2)

@@ -78,7 +78,7 @@ def pattern(kind, shape, random):
     ids=lambda value: str(getattr(value, "shape", value)),
 )
 @pytest.mark.optimized
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_runs_whose_gram_matrices_have_equal_terms(name, rate, start, kind, steps):
     fixed = pattern(kind, start.shape, np.random.default_rng(0))
     none = np.zeros((start.shape[1],) * 2, "float32")
