@@ -87,8 +87,8 @@ def test_it_learns_and_reports_what_it_wrote(rotate, source, text, capsys):
     ("dtype", "flags"),
     [
         ("bfloat16", []),
-        pytest.param("float16", ["--no-keep-tied"], marks=slow),
-        pytest.param("float32", ["--keep-tied"], marks=slow),
+        ("float16", ["--no-keep-tied"]),
+        ("float32", ["--keep-tied"]),
     ],
 )
 @pytest.mark.slow

@@ -17,7 +17,7 @@ def hermitian(dtype, seed):
     return half + half.conj().T
 
 
-@pytest.mark.parametrize("dtype", ["complex128", pytest.param("float32", marks=slow)])
+@pytest.mark.parametrize("dtype", ["complex128", "float32"])
 @pytest.mark.slow
 def test_a_subspace_whose_loss_has_a_symmetry(dtype):
     weights, change = hermitian(dtype, 1), hermitian(dtype, 2)
