@@ -170,3 +170,25 @@ def test_solutions_in_mid_solve_open_whole_and_resume():
         assert resumed.converged
         assert_close(resumed.value, solutions.MIXED_OPTIMUM, 1e-5)
         assert_close(resumed.params["turn"], solutions.TURN, 1e-3)
+
+
+@pytest.mark.slow
+def test_solutions_in_each_stage_open_whole_and_resume():
+    folder = SAVED / "format_1_stages"
+    old = pickle.loads((folder / "solution.pickle").read_bytes())
+    assert sorted(old) == [f"stage_{number}" for number in range(5)]
+    blank = dict.fromkeys(old, solutions.solve_stiff(max_steps=0))
+    chex.assert_trees_all_equal_shapes_and_dtypes(old, blank)
+    for copy in (
+        flax.serialization.from_bytes(
+            blank, (folder / "solution.msgpack").read_bytes()
+        ),
+        orbax.checkpoint.StandardCheckpointer().restore(
+            folder / "solution_orbax", blank
+        ),
+    ):
+        chex.assert_trees_all_equal(jax.device_get(copy), old)
+    for solution in old.values():
+        resumed = solutions.solve_stiff(solution.params, resume=solution)
+        assert resumed.converged
+        assert_close(resumed.value, solutions.STIFF_OPTIMUM, 1e-4)

@@ -2,12 +2,14 @@
 
 `python -m tests.released FOLDER` saves the runs that `FOLDERS` lists under that name,
 with the stiefax that is installed. `format_1` is from commit c6236a7,
-`format_1_additions` from 627c489, `format_1_layers` from aa4b37f, and
-`format_1_rotations` from 9b21009.
+`format_1_additions` from 627c489, `format_1_layers` from aa4b37f,
+`format_1_rotations` from 9b21009, and `format_1_stages` and `format_1_boxes` from
+9a50b6d.
 """
 
 import functools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -20,6 +22,7 @@ MASK = {"conv": "conv", "square": True, "wide": "stack"}
 SCALED = MASK | {"conv": stiefax.Layout(scale=0.5)}
 VECTORS = MASK | {"conv": "unit_columns", "square": "sphere"}
 ROTATIONS = MASK | {"conv": "unit_rows", "square": stiefax.Layout(determinant=1)}
+HEADS = MASK | {"square": stiefax.Layout(columns=0)}
 STEPS = 3
 
 
@@ -79,12 +82,32 @@ _WITH_ROTATIONS = {
     "rotations_pipeline": stiefax.on_manifold(optax.sgd(0.05, 0.9), mask=ROTATIONS),
     "rotations_lbfgs": stiefax.cayley_lbfgs(ROTATIONS, memory_size=4),
 }
-OPTIMIZERS = _FIRST | _ADDED | _WITH_LAYERS | _WITH_ROTATIONS
+_WITH_STAGES = {
+    "muon_of_eight": _constrained(stiefax.cayley_muon(0.05, steps=8)),
+    "half_vectors": stiefax.constrain(
+        stiefax.cayley_adam(0.2), optax.sgd(0.1), VECTORS
+    ),
+    "vectors_momentum": stiefax.constrain(
+        stiefax.cayley_sgd(0.1, 0.9), optax.sgd(0.1), VECTORS
+    ),
+}
+# These have their parameters in linen's boxes.
+_BOXED = {
+    "boxed": stiefax.constrain(stiefax.cayley_adam(0.2), optax.adam(0.01), HEADS),
+    "boxed_logical_vectors": stiefax.constrain(
+        stiefax.cayley_sgd(0.1, 0.9), optax.adam(0.01), VECTORS
+    ),
+    "boxed_half_pipeline": stiefax.on_manifold(optax.sgd(0.05, 0.9), mask=MASK),
+    "boxed_lbfgs": stiefax.cayley_lbfgs(MASK, memory_size=4),
+}
+OPTIMIZERS = _FIRST | _ADDED | _WITH_LAYERS | _WITH_ROTATIONS | _WITH_STAGES | _BOXED
 FOLDERS = {
     "format_1": list(_FIRST),
     "format_1_additions": list(_ADDED),
     "format_1_layers": list(_WITH_LAYERS),
     "format_1_rotations": list(_WITH_ROTATIONS),
+    "format_1_stages": list(_WITH_STAGES),
+    "format_1_boxes": list(_BOXED),
 }
 
 
@@ -98,6 +121,13 @@ def _tree(name, make, seed):
     }
 
 
+def _boxed(name, tree):
+    if "boxed" not in name:
+        return tree
+    box = nn.LogicallyPartitioned if "logical" in name else nn.Partitioned
+    return jax.tree.map(lambda x: box(x, ("a", None, "b")[: x.ndim]), tree)
+
+
 def start(name):
     params = _tree(name, oracle.point, 100)
     if "scaled" in name:
@@ -107,13 +137,14 @@ def start(name):
     if "rotations" in name:
         params["conv"] /= jnp.linalg.norm(params["conv"], axis=(1, 2), keepdims=True)
         params["square"] *= jnp.sign(jnp.linalg.det(params["square"]))
+    params = _boxed(name, params)
     return {"params": params, "state": OPTIMIZERS[name].init(params)}
 
 
 def distance_to_target(params):
     """The loss of the solver's run."""
     target = _tree("lbfgs", oracle.normal, 0)
-    return optax.tree.norm(optax.tree.sub(params, target), squared=True)
+    return optax.tree.norm(optax.tree.sub(nn.unbox(params), target), squared=True)
 
 
 def _solver_step(tx, params, state, unused_gradients):
@@ -138,5 +169,6 @@ def advance(name, run, first):
     """Takes `STEPS` steps, with the gradients from number `first` on."""
     params, state = run["params"], run["state"]
     for seed in range(first, first + STEPS):
-        params, state = _STEPPERS[name](params, state, _tree(name, oracle.normal, seed))
+        gradients = _boxed(name, _tree(name, oracle.normal, seed))
+        params, state = _STEPPERS[name](params, state, gradients)
     return {"params": params, "state": state}

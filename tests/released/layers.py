@@ -24,13 +24,24 @@ _ADDED = {
     "uneven_narrowing": ("OrthogonalConv", (3, (5, 2), (3, 1), "SAME"), (2, 6, 4, 4)),
     "all_three": ("OrthogonalConv", (16, (3,), (2,)), (2, 8, 4)),
 }
+_TRANSPOSED = {
+    "transposed": ("OrthogonalConvTranspose", (3, 3), (2, 4, 4, 3)),
+    "transposed_strided": ("OrthogonalConvTranspose", (1, 3, 2), (2, 3, 3, 4)),
+    "transposed_valid": ("OrthogonalConvTranspose", (2, (4,), 2, "VALID"), (2, 5, 6)),
+    "transposed_grouped": ("OrthogonalConvTranspose", (4, 3, 2), (2, 3, 3, 8)),
+}
 _OPTIONS = {
+    "transposed_grouped": {"feature_group_count": 2},
     "grouped": {"feature_group_count": 2},
     "dilated": {"kernel_dilation": (2, 1)},
     "all_three": {"feature_group_count": 2, "kernel_dilation": 3},
 }
-LAYERS = _FIRST | _ADDED
-FOLDERS = {"format_1_layers": list(_FIRST), "format_1_rotations": list(_ADDED)}
+LAYERS = _FIRST | _ADDED | _TRANSPOSED
+FOLDERS = {
+    "format_1_layers": list(_FIRST),
+    "format_1_rotations": list(_ADDED),
+    "format_1_stages": list(_TRANSPOSED),
+}
 
 
 def inputs(name):

@@ -57,8 +57,36 @@ def in_mid_solve():
     }
 
 
+def stiff_loss(basis):
+    """Its curvatures span six decades, so Newton's method takes several steps."""
+    return jnp.sum(jnp.geomspace(1, 1e6, 40) @ basis**2)
+
+
+STIFF_OPTIMUM = 1 + 1e6 ** (1 / 39)
+
+
+def solve_stiff(params=None, **options):
+    start = oracle.point((40, 2)) if params is None else params
+    return stiefax.minimize(stiff_loss, start, **options)
+
+
+def in_each_stage():
+    """The first solution that is stored in each of the solver's stages."""
+    found = {}
+    for steps in range(1, 700):
+        for tolerance in (None, 0.0):
+            solution = solve_stiff(max_steps=steps, tolerance=tolerance)
+            stage = max(-int(solution._memory[1].failures), 0) % 8
+            found.setdefault(f"stage_{stage}", solution)
+    return found
+
+
 def save(folder):
-    solution = cut_short() if folder.name == "format_1_layers" else in_mid_solve()
+    solution = {
+        "format_1_layers": cut_short,
+        "format_1_rotations": in_mid_solve,
+        "format_1_stages": in_each_stage,
+    }[folder.name]()
     (folder / "solution.pickle").write_bytes(pickle.dumps(jax.device_get(solution)))
     (folder / "solution.msgpack").write_bytes(flax.serialization.to_bytes(solution))
     with orbax.checkpoint.StandardCheckpointer() as checkpointer:
