@@ -27,10 +27,12 @@ LADDER = (0.25, 0.5, 1, 2, 4)
 class Study:
     """Trains each model once, and keeps its scores under `benchmarks/runs`."""
 
-    def __init__(self, arguments: argparse.Namespace) -> None:
+    def __init__(
+        self, arguments: argparse.Namespace, ladder: Sequence[float] = LADDER
+    ) -> None:
         self.text = model.text(32 if arguments.quick else 512)
         self._steps, self._seeds = arguments.steps, range(1, arguments.seeds + 1)
-        self._ladder = LADDER[2:3] if arguments.quick else LADDER
+        self._ladder = [1.0] if arguments.quick else ladder
         self._runs = Runs.of("transformer", arguments.quick)
         self.scores = functools.cache(self._scores)
 
@@ -64,12 +66,15 @@ class Study:
                 method = changed
             tried.append({"change": change, "loss": loss})
         sweeps = {width: self.sweep(method, width, centre) for width in widths}
-        rate = _best(sweeps[widths[-1]])
-        seeds = [self.scores(method, widths[-1], rate, seed) for seed in self._seeds]
+        found = self.at_best_rate(method, widths[-1], sweeps[widths[-1]])
+        return {"method": method._asdict(), "tried": tried, "sweeps": sweeps, **found}
+
+    def at_best_rate(
+        self, method: Method, width: int, sweep: dict[float, float]
+    ) -> dict[str, Any]:
+        rate = _best(sweep)
+        seeds = [self.scores(method, width, rate, seed) for seed in self._seeds]
         return {
-            "method": method._asdict(),
-            "tried": tried,
-            "sweeps": sweeps,
             "rate": rate,
             "losses": [each["validation"] for each in seeds],
             "error": max(each["error"] for each in seeds),

@@ -130,8 +130,6 @@ def _optimizer(
             jax.tree.map(linalg.widen, points),
             gradients,
             fields.by_leaf(_ROLES, state, points),
-            takes=(Role.MATRIX, _ROLES),
-            gives=(Role.MATRIX, _ROLES),
             count=fields.next_count(_ROLES, state),
             rate=rate,
             iterations=iterations,

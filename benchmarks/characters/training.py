@@ -35,10 +35,12 @@ class Method(NamedTuple):
     momentum: float = 0.9
     weight_decay: float = 0.0
     gains: bool = False
+    # The `steps` of `cayley_muon`, if they are not its default.
+    iterations: int | None = None
 
     @property
     def constrained(self) -> bool:
-        return self.optimizer.startswith("cayley")
+        return self.optimizer.startswith(("cayley", "on_manifold"))
 
     def scale(self, kind: str) -> float:
         return self.scales[MATRICES["all"].index(kind) // 2]
@@ -73,10 +75,13 @@ def optimizer(
     )
     if not method.constrained:
         return rest
-    factory = getattr(stiefax, method.optimizer)
-    return stiefax.constrain(
-        factory(schedule(rate), method.momentum), rest, method.mask
+    if method.optimizer == "on_manifold":
+        return stiefax.on_manifold(rest, mask=method.mask)
+    options = {"steps": method.iterations} if method.iterations else {}
+    held = getattr(stiefax, method.optimizer)(
+        schedule(rate), method.momentum, **options
     )
+    return stiefax.constrain(held, rest, method.mask)
 
 
 def _hidden(matrices: str) -> list[tuple[str, str]]:

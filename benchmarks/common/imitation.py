@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from stiefax._base import linalg
+from stiefax._base import linalg, xla
 
 
 def _truncated(values: Array) -> Array:
@@ -84,6 +84,8 @@ def accelerator(unit: str, ordered_sums: bool = False) -> Iterator[float]:
 
     with (
         mock.patch.object(linalg, "_product", product),
+        # A CPU multiplies many tiny matrices entry by entry, which a card does not.
+        mock.patch.object(xla, "_LARGE_BATCH", math.inf),
         mock.patch.object(jnp, "sum", column_sum if ordered_sums else _plain_sum),
         jax.default_matmul_precision(setting),
     ):

@@ -11,9 +11,10 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from stiefax._base import dither, linalg
+from stiefax._base import linalg
 from stiefax._base.linalg import inner, sym
 
 # A plain sum of this many float32 terms is accurate to 32·2⁻²⁴ = 2e-6 at worst, which
@@ -32,6 +33,12 @@ _MOST_DITHER = 8
 _LONGEST_RUN = 2048
 
 
+def plain_error(matrix: Array) -> Array:
+    """XᴴX − I with that bias, for a point that is going to be measured again."""
+    return inner(matrix, matrix) - linalg.identity_like(matrix)
+
+
+@jax.jit
 def error(matrix: Array) -> Array:
     """XᴴX − I in one n·p² product, to a few machine epsilons near the manifold.
 
@@ -39,9 +46,8 @@ def error(matrix: Array) -> Array:
     a sum differ. Then it takes away what they added, which is wvᴴ + vwᴴ with
     w = Yᴴu − v/2.
     """
-    identity = linalg.identity_like(matrix)
     if matrix.shape[-2] <= _SHORT_SUM:
-        return inner(matrix, matrix) - identity
+        return plain_error(matrix)
     down, across = _dither(matrix)
     dithered = matrix + down * across
     along = _sum_of_rows(down * dithered) - across / 2
@@ -52,7 +58,7 @@ def error(matrix: Array) -> Array:
     # a very wide matrix needs longer ones.
     block = max(_LONGEST_RUN, matrix.shape[-1]) // 2
     product = inner(dithered, dithered, add=_sum_in_any_order, longest=block)
-    return jnp.where(identity != 0, squares - 1, product) - added
+    return jnp.where(linalg.identity_like(matrix) != 0, squares - 1, product) - added
 
 
 def _dither(matrix: Array) -> tuple[Array, Array]:
@@ -60,12 +66,20 @@ def _dither(matrix: Array) -> tuple[Array, Array]:
     rows, columns = matrix.shape[-2:]
     wanted = _DITHER_EPSILONS * linalg.epsilon(matrix) * rows * columns
     length = min(wanted, _MOST_DITHER, columns) ** 0.5
-    down = dither.direction(rows)[:, None]
-    across = length * dither.direction(columns, jnp.iscomplexobj(matrix))[None, :]
+    down = _direction(rows)[:, None]
+    across = length * _direction(columns, jnp.iscomplexobj(matrix))[None, :]
     return (
         jax.lax.broadcast_to_rank(down.astype(matrix.dtype), matrix.ndim),
         jax.lax.broadcast_to_rank(across.astype(matrix.dtype), matrix.ndim),
     )
+
+
+def _direction(count: int, is_complex: bool = False) -> np.ndarray:
+    """A fixed pseudo-random unit vector, whose magnitudes lie within a factor of 2."""
+    # RandomState's stream is frozen, so results do not depend on NumPy's version.
+    magnitudes, turns = np.random.RandomState(0).uniform(size=(count, 2)).T
+    phases = np.exp(2j * np.pi * turns) if is_complex else np.sign(turns - 0.5)
+    return (1 + magnitudes) * phases / np.linalg.norm(1 + magnitudes)
 
 
 def _sum_of_rows(terms: Array) -> Array:
@@ -84,7 +98,7 @@ def _sum_in_any_order(terms: Array, axis: int) -> Array:
     return jnp.sum(coarse, axis) + jnp.sum(terms - coarse, axis)
 
 
-def exact_error(matrix: Array) -> Array:
+def fine_error(matrix: Array) -> Array:
     """XᴴX − I to well below machine epsilon near the manifold, in four n·p² products.
 
     X is split into a sum of three matrices. The first two have so few significant bits

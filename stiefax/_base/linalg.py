@@ -73,6 +73,18 @@ def matmul(left: Array, right: Array, precision: Precision = "highest") -> Array
     return xla.matmul(plain, left, right)
 
 
+def split_matmul(left: Array, right: Array) -> Array:
+    """left·right from three products on matrix units, to 3·2⁻¹⁶ of |left|·|right|.
+
+    Each operand is split into a part that is never rounded, and a rest that is 2⁻⁸ of
+    it at most. The product of the two rests is left out.
+    """
+    left_high, right_high = map(matrix_units.never_rounded, (left, right))
+    rests = matmul(left_high, right - right_high, "mixed")
+    rests += matmul(left - left_high, right_high, "mixed")
+    return matmul(left_high, right_high, "mixed") + rests
+
+
 def inner(
     left: Array,
     right: Array,
@@ -97,7 +109,10 @@ def inner(
             plain, functools.partial(matmul, precision=precision), left, right
         )
     shard = rows // _shards(left)
-    block = math.ceil(shard / math.ceil(shard / longest))
+    fewest = math.ceil(shard / longest)
+    # Blocks that divide the rows need no padded copy.
+    count = next((x for x in range(fewest, 2 * fewest) if shard % x == 0), fewest)
+    block = math.ceil(shard / count)
     blocks = plain(in_blocks(left, block), in_blocks(right, block))
     return jnp.sum((add or jnp.sum)(blocks, -3), axis=-3)
 
@@ -153,32 +168,21 @@ def norm(matrix: Array) -> Array:
     return safe_sqrt(squared_norm(matrix))
 
 
-def spectral_bound(hermitian: Array, precision: Precision) -> Array:
-    """An upper bound on the spectral norm, which is at most p^¼ times too large.
-
-    It bounds the square, by its Frobenius norm or its 1-norm. The first is tight at
-    rank one, and the second for a multiple of the identity.
-    """
-    square = matmul(hermitian, hermitian, precision)
-    magnitudes = jnp.abs(square)
-    # As one reduction, the two sums take one pass over memory.
-    sums, squares = jax.lax.reduce(
-        (magnitudes, magnitudes**2),
-        (magnitudes.dtype.type(0),) * 2,
-        lambda x, y: (x[0] + y[0], x[1] + y[1]),
-        (square.ndim - 1,),
+def largest_entry(*matrices: Array) -> Array:
+    """The largest magnitude for each index of a batch, as a safe constant divisor."""
+    magnitudes = map(jnp.abs, jax.lax.stop_gradient(matrices))
+    largest = functools.reduce(
+        jnp.maximum, (xla.reduce_entries(jnp.maximum, each) for each in magnitudes)
     )
-    return jnp.sqrt(jnp.minimum(jnp.sqrt(jnp.sum(squares, -1)), jnp.max(sums, -1)))
-
-
-def largest_entry(matrix: Array) -> Array:
-    """Each matrix's largest magnitude, as a constant that is safe to divide by."""
-    largest = xla.reduce_entries(jnp.maximum, jnp.abs(jax.lax.stop_gradient(matrix)))
     tiny = jnp.finfo(largest.dtype).tiny
     return jnp.where(largest == 0, 1, jnp.clip(largest, tiny, 1 / tiny))
 
 
-def norm_at_any_scale(matrix: Array) -> Array:
-    """The Frobenius norm, even if the squares of the entries overflow or underflow."""
-    largest = largest_entry(matrix)
-    return largest * norm(scale(1 / largest, matrix))
+def norms_at_any_scale(*matrices: Array) -> list[Array]:
+    """Frobenius norms, even if the squares of the entries overflow or underflow.
+
+    They share one scale, so a norm that is below 1e-19 of another may come out as 0.
+    """
+    largest = largest_entry(*matrices)
+    unit = 1 / largest
+    return [largest * norm(scale(unit, matrix)) for matrix in matrices]

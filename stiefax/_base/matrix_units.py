@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 Precision = Literal["highest", "mixed"]
@@ -46,21 +47,15 @@ def lax_precision(dtype: DTypeLike, precision: Precision) -> jax.lax.Precision |
     return jax.lax.Precision.HIGHEST if _roundoff(dtype, precision) == 0 else None
 
 
-def given_roundoff(
-    function: Callable[[float], Any], dtype: DTypeLike, precision: Precision
-) -> Any:
-    """`function(u)`, where u is the largest relative error in a product's operands."""
+def unit_roundoff(dtype: DTypeLike, precision: Precision) -> ArrayLike:
+    """The largest relative error u in a product's operands, or 0 if they are exact."""
+    number = jnp.finfo(dtype).dtype.type
     if (known := _roundoff(dtype, precision)) is not None:
-        return function(known)
+        return number(known)
     # The platform is known only when the program is lowered.
     platforms = {"cpu": 0.0, "cuda": _TF32, "default": _BFLOAT16}
-    branches = {name: functools.partial(function, u) for name, u in platforms.items()}
+    branches = {name: functools.partial(number, u) for name, u in platforms.items()}
     return jax.lax.platform_dependent(**branches)
-
-
-def unit_roundoff(dtype: DTypeLike, precision: Precision) -> ArrayLike:
-    """That u itself, which is 0 if the products are exact."""
-    return given_roundoff(jnp.finfo(dtype).dtype.type, dtype, precision)
 
 
 def if_rounded(
@@ -73,3 +68,10 @@ def if_rounded(
     if (known := _roundoff(dtype, precision)) is not None:
         return rounded() if known else exact()
     return jax.lax.platform_dependent(cpu=exact, default=rounded)
+
+
+def never_rounded(values: Array) -> Array:
+    """The nearest numbers of 8 significant bits, which every matrix unit holds."""
+    if jnp.iscomplexobj(values):
+        return jax.lax.complex(never_rounded(values.real), never_rounded(values.imag))
+    return jax.lax.reduce_precision(values, exponent_bits=8, mantissa_bits=7)

@@ -83,7 +83,7 @@ def _checked(role: Role, field: PyTree, points: Leaves) -> Leaves:
     if role is Role.COPY:
         leaf_checks.copies_match(leaves, points)
         return leaves
-    axes = slice(None if role.is_shaped_like_leaf else -2)
+    axes = slice(None if role is Role.MATRIX else -2)
     leaf_checks.state_matches(
         {path: f"state of shape {jnp.shape(leaf)}" for path, leaf in leaves.items()},
         {path: f"state of shape {point.shape[axes]}" for path, point in points.items()},

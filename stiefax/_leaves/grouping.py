@@ -5,6 +5,7 @@ model would compile slowly, and a GPU's host would wait for the loops of every l
 one stack of everything needs scratch of several models. So the leaves are cut into
 chunks, which are made to run one after another.
 
+- On one device, small leaves of one width share a stack, padded with rows of zeros.
 - An accelerator gets a few large chunks.
 - A CPU gets more and smaller ones, which reuse the same memory.
 - On a mesh, each device steps whole matrices of a chunk: see `owners`.
@@ -12,6 +13,7 @@ chunks, which are made to run one after another.
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -40,21 +42,22 @@ _CPU_CHUNK_BYTES = 2**22
 # A large tree gets larger chunks, or its compile time would grow without a limit. Each
 # chunk adds about half of the time that `optax.adam` takes for a whole transformer.
 _MOST_CPU_CHUNKS = 8
+# The share of a whole chunk that padding may add to a stack, to save compiling another.
+# That slows a large tree's step by 3% at most. This is a judgement, and was not tuned.
+_PADDING = 1 / 8
 
 
 def map_leaves(
     function: Function, shared: PyTree, arguments: Mapping[str, Arguments]
 ) -> dict[str, PyTree]:
     """`function(shared, arrays)` for each path, sharded as the first of its arrays."""
-    groups = collections.defaultdict(list)
-    for path, arrays in arguments.items():
-        groups[_kind(arrays)].append(path)
-    paths = [path for group in groups.values() for path in group]
-    grouped = [[arguments[path] for path in group] for group in groups.values()]
-    # Explicit shardings must be read here, since `with_auto_axes` hides them.
-    use_owners = [owners.are_worthwhile(group[0][0], len(group)) for group in grouped]
     tree_bytes = sum(map(_bytes, arguments.values()))
     chunk_bytes = max(tree_bytes // _CHUNKS, _LEAST_CHUNK_BYTES)
+    groups = _groups(arguments, chunk_bytes, _PADDING * chunk_bytes)
+    paths = [path for group in groups for path in group]
+    grouped = [[arguments[path] for path in group] for group in groups]
+    # Explicit shardings must be read here, since `with_auto_axes` hides them.
+    use_owners = [owners.are_worthwhile(group[0][0], len(group)) for group in grouped]
     is_large = tree_bytes > chunk_bytes and len(paths) > 1
 
     def in_chunks(
@@ -72,7 +75,9 @@ def map_leaves(
 
     def run(grouped: list[list[Arguments]], shared: PyTree) -> list[PyTree]:
         order = xla.after_barrier if is_large else xla.in_any_order
-        cpu_bytes = max(_CPU_CHUNK_BYTES, tree_bytes // _MOST_CPU_CHUNKS)
+        # Each further group takes a chunk of its own anyway.
+        cpu_chunks = max(_MOST_CPU_CHUNKS + 1 - len(groups), 1)
+        cpu_bytes = max(_CPU_CHUNK_BYTES, tree_bytes // cpu_chunks)
         return xla.on_cpu(
             is_large and xla.device_count(grouped[0][0][0]) == 1,
             functools.partial(in_chunks, min(cpu_bytes, chunk_bytes), xla.after_branch),
@@ -89,14 +94,51 @@ def map_leaves(
     return dict(zip(paths, results, strict=True))
 
 
+def map_leaf_shaped(
+    function: Callable[[Array], Array], tree: PyTree, point: Array
+) -> PyTree:
+    """Maps the arrays that hold matrices, and not those with a number for each."""
+    return jax.tree.map(lambda x: function(x) if x.ndim == point.ndim else x, tree)
+
+
+def _groups(
+    arguments: Mapping[str, Arguments], most_bytes: int, most_padding: float
+) -> list[list[str]]:
+    """The paths of leaves that share a stack. Shapes mix only within one chunk."""
+
+    def fit_together(paths: list[str]) -> bool:
+        sizes = [_bytes(arguments[path]) for path in paths]
+        stack = len(sizes) * max(sizes)
+        return stack <= min(most_bytes, sum(sizes) + most_padding)
+
+    kinds = collections.defaultdict(list)
+    for path, arrays in arguments.items():
+        kinds[_kind(arrays)].append(path)
+    groups: list[list[str]] = []
+    for paths in kinds.values():
+        paths.sort(key=lambda x: (-arguments[x][0].size, arguments[x][0].shape))
+        shapes = itertools.groupby(paths, lambda x: arguments[x][0].shape)
+        for index, (_, found) in enumerate(shapes):
+            equals = list(found)
+            if index and fit_together(groups[-1] + equals):
+                groups[-1] += equals
+            else:
+                groups.append(equals)
+    return groups
+
+
 def _kind(arrays: Arguments) -> Hashable:
     """Equal for leaves that can be stacked without moving between devices."""
     flat, structure = jax.tree.flatten(arrays)
-    spec = meshes.explicit_spec(flat[0])
-    if spec is not None and linalg.is_square(flat[0]):
+    point, spec = flat[0], meshes.explicit_spec(flat[0])
+    shape: Hashable = point.shape
+    if spec is None and xla.device_count(point) == 1:
+        # A square matrix is not padded, since it has formulas of its own.
+        shape = point.shape[:-2], min(point.shape[-2:]), linalg.is_square(point)
+    elif spec is not None and linalg.is_square(point):
         # A square matrix has to move whichever of its two axes is sharded.
         spec = *spec[:-2], any(spec[-2:])
-    return structure, spec, *((array.shape, array.dtype) for array in flat)
+    return structure, spec, shape, *(array.dtype for array in flat)
 
 
 def _bytes(arrays: Arguments) -> int:
@@ -109,6 +151,9 @@ def _chunks(
 ) -> list[list[Arguments]]:
     """Cuts a group into chunks of about equal length."""
     count = math.ceil(len(group) * _bytes(group[0]) / most_bytes)
+    # Chunks of one length share their kernels, which is worth one more chunk.
+    if len(group) % count and not len(group) % (count + 1):
+        count += 1
     length = math.ceil(len(group) / count)
     if owned:
         length = owners.chunk_length(group[0][0], length)
@@ -126,7 +171,12 @@ def _run_chunk(
 ) -> PyTree:
     if not _is_stacked(chunk, owned):
         return function(shared, *chunk)
-    stacked = jax.tree.map(lambda *each: jnp.stack(each), *chunk)
+    first = chunk[0][0]
+    shape = first.shape
+    if any(arrays[0].shape != shape for arrays in chunk):
+        shape = *shape[:-2], max(shape[-2:]), min(shape[-2:])
+    fitted = map_leaf_shaped(functools.partial(_fitted, shape=shape), chunk, first)
+    stacked = jax.tree.map(lambda *each: jnp.stack(each), *fitted)
     return owners.run(function, shared, stacked) if owned else function(shared, stacked)
 
 
@@ -146,6 +196,19 @@ def _take(stacked: PyTree, index: Array, point: Array) -> PyTree:
         taken = jax.lax.dynamic_index_in_dim(
             array, index, keepdims=False, allow_negative_indices=False
         )
+        if taken.ndim == point.ndim:
+            taken = _fitted(taken, point.shape)
         return xla.sharded_like(taken, point, index < 0)
 
     return jax.tree.map(take, stacked)
+
+
+def _fitted(matrices: Array, shape: tuple[int, ...]) -> Array:
+    """Transposes the matrices, and adds or removes zeros, to give them this shape."""
+    if matrices.shape == shape:
+        return matrices
+    if (matrices.shape[-2] < matrices.shape[-1]) != (shape[-2] < shape[-1]):
+        matrices = matrices.mT
+    sizes = zip(shape, matrices.shape, strict=True)
+    widths = [(0, wanted - size, 0) for wanted, size in sizes]
+    return jax.lax.pad(matrices, jnp.zeros((), matrices.dtype), widths)

@@ -13,7 +13,6 @@ from jax import Array
 from stiefax._base import gram, leaf_checks, linalg, trees
 from stiefax._base.trees import PyTree
 from stiefax._leaves import grouping, meshes
-from stiefax._leaves.roles import Role
 
 Leaves = dict[str, Array]
 
@@ -52,21 +51,19 @@ def map_matrices(
     function: Callable[..., Any],
     points: Leaves,
     *others: Mapping[str, PyTree],
-    takes: PyTree = Role.MATRIX,
-    gives: PyTree = Role.MATRIX,
     **options: Any,
 ) -> dict[str, PyTree]:
     """`function(point, *others, **options)` for each path.
 
     The function sees a wide leaf, and the arrays shaped like it, as their transposes.
-    The point keeps its dtype, and those other arrays get the dtype to compute in.
+    The point keeps its dtype, and those other arrays get the dtype to compute in. Each
+    array and each result is shaped like the leaf, or has one number for each matrix.
 
     Args:
       function: works on a batch of tall matrices, whose results are independent.
+        Rows of zeros must change nothing, and must give rows of zeros.
       points: the leaves, by path.
       *others: for each further argument, a pytree for each path.
-      takes: the `Role`s of the arrays in `others`, as a prefix of that tuple.
-      gives: the `Role`s of the results, as a prefix tree.
       **options: shared by all leaves. Floats and arrays are traced; the rest is static.
     """
     flat, structure = jax.tree.flatten(options)
@@ -78,9 +75,7 @@ def map_matrices(
         by_place[meshes.place(point)][path] = point, *(other[path] for other in others)
     results: dict[str, PyTree] = {}
     for arguments in by_place.values():
-        results |= _map_matrices(
-            function, takes, gives, structure, static, traced, arguments
-        )
+        results |= _map_matrices(function, structure, static, traced, arguments)
     return {path: results[path] for path in points}
 
 
@@ -90,11 +85,9 @@ def _is_traced(value: object) -> bool:
 
 # All leaves go into one program. An eager caller then compiles once, and on a mesh the
 # collectives of separate programs cannot deadlock by waiting for each other.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _map_matrices(
     function: Callable[..., Any],
-    takes: PyTree,
-    gives: PyTree,
     structure: Any,
     static: tuple[Any, ...],
     traced: list[PyTree],
@@ -112,20 +105,11 @@ def _map_matrices(
 
         pairs = zip(static, traced, strict=True)
         flat = [fixed if value is None else value for fixed, value in pairs]
-        others = _map_leaf_shaped(prepare, takes, others)
+        others = grouping.map_leaf_shaped(prepare, others, point)
         results = function(orient(point), *others, **structure.unflatten(flat))
-        return _map_leaf_shaped(orient, gives, results)
+        return grouping.map_leaf_shaped(orient, results, point)
 
     return grouping.map_leaves(on_tall_matrices, traced, arguments)
-
-
-def _map_leaf_shaped(
-    function: Callable[[Array], Array], roles: PyTree, tree: PyTree
-) -> PyTree:
-    def apply(role: Role, subtree: Any) -> PyTree:
-        return jax.tree.map(function, subtree) if role.is_shaped_like_leaf else subtree
-
-    return jax.tree.map(apply, roles, tree)
 
 
 def unzip(results: Mapping[str, PyTree], count: int) -> list[dict[str, PyTree]]:
@@ -137,9 +121,9 @@ def unzip(results: Mapping[str, PyTree], count: int) -> list[dict[str, PyTree]]:
 
 def largest_errors(points: Leaves) -> Leaves:
     """For each leaf, the largest ‖XᴴX − I‖_F among its matrices."""
-    errors = map_matrices(_error, points, gives=Role.NUMBER)
+    errors = map_matrices(_error, points)
     return {path: jnp.max(each) for path, each in errors.items()}
 
 
 def _error(point: Array) -> Array:
-    return linalg.norm(gram.exact_error(linalg.widen(point)))
+    return linalg.norm(gram.fine_error(linalg.widen(point)))

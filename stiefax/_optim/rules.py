@@ -121,12 +121,11 @@ class Muon(NamedTuple):
         accumulate = Momentum(self.decay, self.nesterov, self.precision)
         rest, stretches = muon.without_stretches(point, gradient)
         momentum, state, *_ = accumulate(point, rest, state, None)
-        # Rounding errors are no direction to follow, nor one to accumulate.
-        kept = ~muon.is_rounding(momentum, stretches)
-        direction = muon.steepest(
-            point, momentum.scaled(kept), self.steps, self.eps, self.precision
+        direction, is_real = muon.steepest(
+            point, momentum, stretches, self.steps, self.eps, self.precision
         )
-        return Proposal(direction, TangentMomentumState(scale(kept, state.momentum)))
+        # Rounding errors are no direction to follow, nor one to accumulate.
+        return Proposal(direction, TangentMomentumState(scale(is_real, state.momentum)))
 
 
 class Adam(NamedTuple):

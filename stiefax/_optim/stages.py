@@ -6,17 +6,14 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from stiefax._base import linalg
+from stiefax._base import gram, linalg
 from stiefax._base.trees import PyTree
 from stiefax._leaves import fields, half, leafwise
 from stiefax._leaves.leafwise import Leaves
-from stiefax._leaves.roles import Role
 from stiefax._optim.rules import Proposal, Rule
 from stiefax._optim.states import RETRACTION_ROLES, CayleyRetractionState
 from stiefax._step import repair
 from stiefax._step.retraction import Retraction, Start
-
-_START_ROLES = Start(point=Role.MATRIX, drift=Role.NUMBER)  # type: ignore[arg-type]
 
 
 def directions(
@@ -44,8 +41,6 @@ def directions(
         dict.fromkeys(points)
         if retraction_state is None
         else fields.by_leaf(RETRACTION_ROLES, retraction_state, points),
-        takes=(Role.MATRIX, rule.roles, retraction_state and RETRACTION_ROLES),
-        gives=(Role.MATRIX, rule.roles, _START_ROLES),
         rule=rule,
         count=fields.next_count(rule.roles, state),
         retraction=retraction,
@@ -64,8 +59,8 @@ def _direction_of_leaf(
     retraction: Retraction | None,
 ) -> tuple[Array, optax.OptState, Start]:
     if retraction is None:
-        tolerance = repair.tolerance(leaf)
-        start = Start(*repair.reorthonormalize(linalg.widen(leaf), tolerance))
+        point, tolerance = linalg.widen(leaf), repair.tolerance(leaf)
+        start = Start(*repair.reorthonormalize(point, tolerance, gram.plain_error))
     else:
         start = _start_of_leaf(leaf, retraction_state, retraction)
     proposal = _propose(rule, start.point, gradient, state, count)
@@ -95,13 +90,6 @@ def updates(
         fields.by_leaf(rule.roles, state, points),
         fields.by_leaf(RETRACTION_ROLES, retraction_state, points),
         starts or dict.fromkeys(points),
-        takes=(
-            Role.MATRIX,
-            rule.roles,
-            RETRACTION_ROLES,
-            _START_ROLES if starts else None,
-        ),
-        gives=(Role.MATRIX, rule.roles, RETRACTION_ROLES),
         rule=rule,
         count=fields.next_count(rule.roles, state),
         retraction=retraction,
@@ -132,7 +120,7 @@ def _step_of_leaf(
     start = start or _start_of_leaf(leaf, retraction_state, retraction)
     proposal = _propose(rule, start.point, gradient, state, count)
     rate = linalg.real_scalar(rate, leaf) * proposal.factor
-    step = retraction.step(start.point, proposal.tangent, rate)
+    step = retraction.step(start, proposal.tangent, rate)
     capped = jnp.logical_or(step.capped, proposal.shortened)
     retraction_state = CayleyRetractionState(
         size=step.size,

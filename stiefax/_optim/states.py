@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from stiefax._base import linalg, trees
+from stiefax._base import gram, linalg, trees
 from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise
 from stiefax._leaves.leafwise import Leaves
@@ -47,8 +47,7 @@ RETRACTION_ROLES = CayleyRetractionState(
 
 
 def _rough_error(point: Array) -> Array:
-    point = linalg.widen(point)
-    return linalg.norm(linalg.inner(point, point) - linalg.identity_like(point))
+    return linalg.norm(gram.plain_error(linalg.widen(point)))
 
 
 def warn_if_off_manifold(points: Leaves, repair: bool) -> None:
@@ -57,7 +56,7 @@ def warn_if_off_manifold(points: Leaves, repair: bool) -> None:
         if isinstance(point, jax.core.Tracer | jax.ShapeDtypeStruct):
             continue
         # One leaf at a time, since many collectives in flight can hang CPU devices.
-        errors = leafwise.map_matrices(_rough_error, {"": point}, gives=Role.NUMBER)
+        errors = leafwise.map_matrices(_rough_error, {"": point})
         error = jnp.max(errors[""])
         allowed = max(_INITIALIZER_ERROR, 2 * linalg.epsilon(point))
         limit = allowed * min(point.shape[-2:]) ** 0.5

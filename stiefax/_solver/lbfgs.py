@@ -13,7 +13,6 @@ from stiefax._base import checks, leaf_checks, trees
 from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise, parts
 from stiefax._leaves.masks import Mask
-from stiefax._leaves.roles import Role
 from stiefax._optim import states
 from stiefax._solver import challenges, memory, problem, quasi_newton, vectors
 from stiefax._solver.memory import Memory, Stage, State
@@ -162,8 +161,7 @@ def _update(
     )
 
     # What was known at a point off the manifold is of no use on it.
-    roles = Role.MATRIX, Role.NUMBER
-    found: Any = posed.on_manifold(_restore, here.point, gives=roles)
+    found: Any = posed.on_manifold(_restore, here.point)
     restored, disturbed = leafwise.unzip(found, 2)
     point = problem.replaced(here.point, restored)
     unevaluated = here._replace(point=point, value=jnp.full_like(here.value, jnp.inf))

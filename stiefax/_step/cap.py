@@ -14,7 +14,6 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from stiefax._base import linalg, matrix_units
-from stiefax._base.linalg import norm_at_any_scale
 from stiefax._base.matrix_units import Precision
 from stiefax._step.tangent import NORMAL_EPSILONS, Tangent
 
@@ -27,9 +26,9 @@ class Prescaling(NamedTuple):
 
     Attributes:
       rate: the prescaled step is this times π(Z).
-      requested: the rate that the user asked for, divided by `rate`.
-      cap: the largest size allowed, or the largest float where the step is too short
-        to reach the cap.
+      requested: the rate that the user asked for.
+      cap: the largest size allowed.
+      may_exceed: whether the step can be that long. If not, the two rates are equal.
       least_size: a lower bound on the prescaled step's size, from its Frobenius norm.
       greatest_size: the upper bound.
       normal_size: ‖rate·sym(XᴴZ)‖_F, or 0 for a square matrix, whose tangent vector
@@ -39,6 +38,7 @@ class Prescaling(NamedTuple):
     rate: Array
     requested: Array
     cap: Array
+    may_exceed: Array
     least_size: Array
     greatest_size: Array
     normal_size: Array
@@ -48,9 +48,11 @@ def prescale(
     tangent: Tangent, rate: Array, cap: Array, precision: Precision
 ) -> Prescaling:
     tangent = jax.lax.stop_gradient(tangent)
-    length = tangent.length()
-    is_square = linalg.is_square(tangent.vector)
-    normal = jnp.zeros_like(length) if is_square else norm_at_any_scale(tangent.normal)
+    if linalg.is_square(tangent.vector):
+        (length,) = linalg.norms_at_any_scale(tangent.skew)
+        normal = jnp.zeros_like(length)
+    else:
+        length, normal = linalg.norms_at_any_scale(tangent.vector, tangent.normal)
     # A tangent vector below its own rounding error is treated as that long. Otherwise
     # the prescaling would magnify the error into a step.
     roundoff = matrix_units.unit_roundoff(tangent.vector.dtype, precision)
@@ -66,12 +68,8 @@ def prescale(
     # Dividing by the cap lifts a tiny cap's step above the Gram matrix's rounding.
     target = jnp.sign(rate) * jnp.minimum(jnp.abs(rate) / cap * least, 1)
     chosen = _ratio(may_exceed, jax.lax.stop_gradient(target), least, otherwise=rate)
-    return Prescaling(
-        chosen,
-        _ratio(may_exceed, rate, chosen, otherwise=1),
-        jnp.where(may_exceed, cap, largest_float),
-        *(jnp.abs(chosen) * bound for bound in (least, greatest, normal)),
-    )
+    sizes = (jnp.abs(chosen) * bound for bound in (least, greatest, normal))
+    return Prescaling(chosen, rate, cap, may_exceed, *sizes)
 
 
 def limit(prescaling: Prescaling, squared_size: Array) -> tuple[Array, Array, Array]:
@@ -85,8 +83,10 @@ def limit(prescaling: Prescaling, squared_size: Array) -> tuple[Array, Array, Ar
     # The bounds only correct rounding errors, so they stay out of the derivative.
     bounded = jnp.clip(size, prescaling.least_size, prescaling.greatest_size)
     size += jax.lax.stop_gradient(bounded - size)
-    capped = prescaling.requested * size > prescaling.cap
-    factor = _ratio(capped, prescaling.cap, size, otherwise=prescaling.requested)
+    rate, requested, cap, may_exceed = prescaling[:4]
+    capped = may_exceed & (jnp.abs(requested) * size > cap * jnp.abs(rate))
+    top, bottom = jnp.where(capped, cap, requested), jnp.where(capped, size, rate)
+    factor = _ratio(may_exceed, top, bottom, otherwise=1)
     return factor, factor * size, capped
 
 

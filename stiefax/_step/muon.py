@@ -8,6 +8,9 @@ A polynomial iteration finds the sign of the smallest matrix that represents K:
   [[A, −Rᴴ/2], [R/2, 0]].
 """
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,8 +19,7 @@ from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
 from stiefax._base import linalg
-from stiefax._base.dither import inner, matmul
-from stiefax._base.linalg import adjoint, scale
+from stiefax._base.linalg import adjoint, inner, matmul, scale
 from stiefax._base.matrix_units import Precision
 from stiefax._step import tangent
 from stiefax._step.tangent import NORMAL_EPSILONS, Tangent, decompose
@@ -47,47 +49,53 @@ def without_stretches(point: Array, gradient: Array) -> tuple[Array, Array]:
     meets no rounded product, whose error Muon would magnify into a whole step.
 
     Returns:
-      The rest of the gradient, and the norm of what was taken.
+      The rest of the gradient, and the multiples that were taken.
     """
     stretches = jnp.sum(jnp.real(jnp.conj(point) * gradient), axis=-2, keepdims=True)
-    rest = gradient - point * stretches.astype(point.dtype)
-    return rest, linalg.norm_at_any_scale(stretches)
-
-
-def is_rounding(momentum: Tangent, stretches: Array) -> Array:
-    """Whether this tangent vector may be only the rounding of a normal component."""
-    normal = linalg.norm_at_any_scale(momentum.normal) + stretches
-    return momentum.length() <= NORMAL_EPSILONS * linalg.epsilon(normal) * normal
+    return gradient - point * stretches.astype(point.dtype), stretches
 
 
 def steepest(
     point: Array,
     momentum: Tangent,
+    stretches: Array,
     steps: int | Array,
     eps: ArrayLike,
     precision: Precision,
-) -> Tangent:
-    """The tangent vector of spectral norm 1 that is best aligned with the momentum."""
-    # The iteration needs singular values of at most 1, and ‖K‖_F ≤ ‖M‖_F.
-    length = momentum.length()
-    # Below this, entries that matter underflow, and the length is no longer a bound.
+) -> tuple[Tangent, Array]:
+    """The tangent vector of spectral norm 1 that is best aligned with the momentum.
+
+    It is zero if the momentum may be only the rounding of a normal component, such as
+    the stretches. The second result is false for those matrices.
+    """
+    length, *normal = linalg.norms_at_any_scale(
+        momentum.coordinates, momentum.normal, stretches
+    )
+    is_real = ~(length <= NORMAL_EPSILONS * linalg.epsilon(length) * sum(normal))
+    # Below this, entries that matter underflow.
     limits = jnp.finfo(length.dtype)
     eps = jnp.maximum(linalg.real_scalar(eps, point), limits.tiny / limits.eps)
-    momentum = momentum.scaled(1 / (length + eps))
+    # With a length of at most 1, the powers of K stay in range.
+    unit = 1 / (length + eps)
+    momentum = momentum.scaled(jnp.where(is_real, unit, 0))
+    sign = functools.partial(_sign, steps=steps, eps=eps * unit, precision=precision)
 
     rows, columns = point.shape[-2:]
     if rows == columns:
-        skew = _sign(momentum.skew, steps, precision)
-        return Tangent(matmul(point, skew, precision), skew, linalg.sym(skew))
+        skew = sign(momentum.skew)
+        return Tangent(matmul(point, skew, precision), skew, linalg.sym(skew)), is_real
     if rows < 2 * columns:
         generator = linalg.skew(matmul(momentum.vector, adjoint(point), precision))
-        direction = matmul(_sign(generator, steps, precision), point, precision)
-        return decompose(point, direction, precision=precision)
-    return _in_subspace(point, momentum, steps, precision)
+        direction = matmul(sign(generator), point, precision)
+        return decompose(point, direction, precision=precision), is_real
+    return _in_subspace(point, momentum, sign, precision), is_real
 
 
 def _in_subspace(
-    point: Array, momentum: Tangent, steps: int | Array, precision: Precision
+    point: Array,
+    momentum: Tangent,
+    sign: Callable[[Array], Array],
+    precision: Precision,
 ) -> Tangent:
     """sign(K)X, computed in the 2p-dimensional span of X and B."""
     # Cholesky QR twice: one Gram matrix alone would lose B's small singular values.
@@ -101,8 +109,7 @@ def _in_subspace(
     generator = jnp.block(
         [[momentum.skew, -adjoint(half)], [half, jnp.zeros_like(half)]]
     )
-    sign = _sign(generator, steps, precision)
-    skew, of_basis = jnp.split(sign[..., : point.shape[-1]], 2, axis=-2)
+    skew, of_basis = jnp.split(sign(generator)[..., : point.shape[-1]], 2, axis=-2)
     outside = matmul(basis, matmul(inverse, of_basis, precision), precision)
     # If B has a low rank, the product above magnifies the basis's rounding error along
     # X, so that is removed once more.
@@ -114,29 +121,32 @@ def _in_subspace(
 def _cholesky_factor(matrix: Array, precision: Precision) -> tuple[Array, Array]:
     """The R of QR and its inverse, as if tiny rows had been added to give full rank."""
     # Matrix units sum in float32, so this is the Gram matrix of the rounded operand.
-    gram = linalg.inner(matrix, matrix, precision)
+    gram = inner(matrix, matrix, precision)
     identity = jnp.broadcast_to(linalg.identity_like(gram), gram.shape)
     shift = _SHIFT_EPSILONS * linalg.epsilon(gram)
     triangle = adjoint(jnp.linalg.cholesky(gram + shift * identity))
     return triangle, solve_triangular(triangle, identity)
 
 
-def _sign(generator: Array, steps: int | Array, precision: Precision) -> Array:
-    """Takes a skew matrix's singular values from (0, 1] towards 1.
-
-    Any skew result will do for a step, so these products need no dither.
-    """
+def _sign(
+    generator: Array, steps: int | Array, eps: Array, precision: Precision
+) -> Array:
+    """Takes a skew matrix's singular values towards 1, unless they are below `eps`."""
     quintics = jnp.asarray(_QUINTICS, linalg.real_dtype(generator.dtype))
 
-    def advance(index: Array, matrix: Array) -> Array:
-        row = jnp.maximum(index - steps + len(quintics), 0)
-        linear, cubic, quintic = quintics[row]
+    def advance(index: int | Array, matrix: Array, is_first: bool = False) -> Array:
         # For a skew matrix, the square has the eigenvalues −x².
-        square = linalg.matmul(matrix, matrix, precision)
-        factor = scale(quintic, linalg.matmul(square, square, precision))
-        factor -= scale(cubic, square)
-        matrix = scale(linear, matrix) + linalg.matmul(matrix, factor, precision)
+        square = matmul(matrix, matrix, precision)
+        fourth = matmul(square, square, precision)
+        linear, cubic, quintic = quintics[jnp.maximum(index - steps + len(quintics), 0)]
+        if is_first:
+            # The polynomial needs singular values of at most 1, and ‖K⁴‖_F^¼ bounds
+            # them. The floor keeps that bound true where K's eighth power underflows.
+            floor = jnp.finfo(eps.dtype).tiny / jnp.finfo(eps.dtype).eps
+            unit = 1 / ((linalg.squared_norm(fourth) + floor) ** 0.125 + eps)
+            linear, cubic, quintic = linear * unit, cubic * unit**3, quintic * unit**5
+        factor = scale(quintic, fourth) - scale(cubic, square)
         # Rounding would otherwise add real eigenvalues, which grow without bound.
-        return linalg.skew(matrix)
+        return linalg.skew(scale(linear, matrix) + matmul(matrix, factor, precision))
 
-    return jax.lax.fori_loop(0, steps, advance, generator)
+    return jax.lax.fori_loop(1, steps, advance, advance(0, generator, is_first=True))

@@ -6,16 +6,15 @@ some matrix of the batch needs one.
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from stiefax._base import gram, linalg, matrix_units
-from stiefax._base.dither import inner, matmul
-from stiefax._base.linalg import adjoint, norm, scale
-from stiefax._base.matrix_units import Precision
+from stiefax._base import gram, linalg
+from stiefax._base.linalg import adjoint, inner, matmul, norm, scale
 from stiefax._step import orthogonalize
 
 # The drift is estimated along this many random directions. The estimate is then ten
@@ -28,6 +27,8 @@ _DISTURBED_EPSILONS = 12
 # In float32 it is 1.9e-6, and the Gram matrix's is up to 2.5e-6, of the promised 5e-6.
 _ALLOWED_EPSILONS = 16
 
+# Computes XᴴX − I: one of the functions in `gram`.
+Measure = Callable[[Array], Array]
 # The iteration's number, which matrices are still active, the points, and one more
 # array that each loop uses in its own way.
 _Carry = tuple[int, Array, Array, Array]
@@ -40,88 +41,88 @@ def tolerance(leaf: Array) -> float:
     return epsilons * linalg.epsilon(leaf) * leaf.shape[-1] ** 0.5
 
 
-def needs_correction(
-    factor: Array, length: Array, normal: Array, roundoff: float
-) -> Array:
-    """Whether a step may have left too much of the error in X + D.
+def needs_correction(factor: Array, size: Array, normal: Array) -> Array:
+    """Whether a step of exact products may have kept too much of the drift.
 
     Args:
       factor: by which the step was shortened after H had been measured.
-      length: a bound on the step's spectral norm.
-      normal: the same for the normal component that its projection removed.
-      roundoff: the u of its products.
+      size: of the step.
+      normal: the size of the normal component that its projection removed.
     """
-    # Three things keep a share of the error: shortening the step, which scaled H as
+    # Three things keep a share of the drift: shortening the step, which scaled H as
     # well; the higher-order terms of a long step; and a large normal component, whose
-    # projection was inexact in proportion to the drift.
-    kept = jnp.maximum(1 - factor**2, length * jnp.maximum(1, normal / 2))
-    # The error is the drift of X, which this test holds to twice the allowance, and
-    # what rounded operands put into D.
-    allowed = _ALLOWED_EPSILONS * linalg.epsilon(kept)
-    return kept * (2 * allowed + roundoff * (length + normal)) > allowed
+    # projection was inexact in proportion to the drift. If that share is a half at
+    # most, the drift stays below twice the rounding of one step.
+    return jnp.maximum(1 - factor**2, size * jnp.maximum(1, normal / 2)) > 0.5
 
 
-def reorthonormalize(point: Array, tolerance: float) -> tuple[Array, Array]:
+def reorthonormalize(
+    point: Array, tolerance: float, measure: Measure = gram.error
+) -> tuple[Array, Array]:
     """Replaces each matrix whose drift exceeds the tolerance by its polar factor.
 
     Returns:
       The matrices, and the drift ‖XᴴX − I‖_F that each one had.
     """
-    estimate = _estimate_drift(jax.lax.stop_gradient(point))
-    disturbed = ~(estimate <= tolerance)
-    restored, drift = _polar_factor(point, disturbed)
-    drift = jnp.where(disturbed, drift, estimate)
+    squared = linalg.squared_norm(_probed_error(jax.lax.stop_gradient(point)))
+    disturbed = ~(squared <= tolerance**2)
+    restored, drift = land(point, disturbed, measure)
     # Huge entries overflow the Gram matrix, but the state must stay finite.
-    largest_float = jnp.finfo(drift.dtype).max
-    return restored, jnp.nan_to_num(drift, nan=largest_float, posinf=largest_float)
+    drift = jnp.where(disturbed, drift, jnp.sqrt(squared))
+    return restored, jnp.fmin(drift, jnp.finfo(drift.dtype).max)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def add_and_correct(
-    point: Array, change: Array, chosen: Array, precision: Precision
-) -> Array:
+def add_and_correct(point: Array, change: Array, chosen: Array, rounds: bool) -> Array:
     """point + change, with the orthogonality error removed from the chosen matrices.
 
-    The loop carries the two terms apart. When no matrix is chosen, the compiler can
-    then fuse their sum with whatever follows, which saves a pass over memory.
+    `rounds` says whether products round their operands. The loop carries the two terms
+    apart, so the compiler can fuse their last sum with whatever follows.
     """
 
     def iterate(carry: _Carry) -> _Carry:
         count, active, point, change = carry
         point += change
-        error = jnp.where(active[..., None, None], gram.error(point), 0)
-        change = matmul(point, error / -2, precision)
-        return count + 1, _needs_another_iteration(error, precision), point, change
+        factor = jnp.where(active[..., None, None], gram.error(point) / -2, 0)
+        size = 2 * norm(factor)
+        if not rounds:
+            return count + 1, _is_unfinished(size), point, matmul(point, factor)
+        # A step that is all rounding error may end far away. Divided by its norm, H
+        # changes each singular value by a half at most, so the iteration converges.
+        change = linalg.split_matmul(point, scale(1 / jnp.maximum(size, 1), factor))
+        # docs/maths.md derives this bound on the error that is left.
+        left = size * (0.75 * size + 2**-14 * point.shape[-1] ** 0.5)
+        return count + 1, left > _ALLOWED_EPSILONS * linalg.epsilon(size), point, change
 
     _, _, point, change = jax.lax.while_loop(
-        _unfinished, iterate, (0, chosen, point, change)
+        _goes_on, iterate, (0, chosen, point, change)
     )
     return point + change
 
 
 @add_and_correct.defjvp
 def _add_and_correct_jvp(
-    precision: Precision, primals: tuple[Array, ...], tangents: tuple[Array, ...]
+    rounds: bool, primals: tuple[Array, ...], tangents: tuple[Array, ...]
 ) -> tuple[Array, Array]:
     """The correction only removes rounding errors, so the derivative is the sum's."""
     point, change, chosen = jax.lax.stop_gradient(primals)
     # This is zero, but it gives the result the sum's higher derivatives too.
     zero = (primals[0] - point) + (primals[1] - change)
-    corrected = add_and_correct(point, change, chosen, precision)
+    corrected = add_and_correct(point, change, chosen, rounds)
     return corrected + zero, tangents[0] + tangents[1]
 
 
-def _estimate_drift(point: Array) -> Array:
-    """‖XᴴX − I‖_F along a few fixed directions, without an n·p² product."""
+def _probed_error(point: Array) -> Array:
+    """XᴴX − I along a few fixed directions, which keeps its Frobenius norm roughly."""
     columns = point.shape[-1]
     if columns <= 2 * _PROBES:
         # The two products of the estimate would cost as much as the Gram matrix.
-        return norm(inner(point, point) - linalg.identity_like(point))
+        return gram.plain_error(point)
     probes = jnp.asarray(_probes(columns).T, point.dtype)
     # A CPU multiplies by the probes twice as fast when they are rows.
     rows = matmul(probes, adjoint(point))
     images = inner(adjoint(rows), point)
-    return norm(images - jax.lax.broadcast_to_rank(probes, point.ndim))
+    return images - jax.lax.broadcast_to_rank(probes, point.ndim)
 
 
 def _probes(columns: int) -> np.ndarray:
@@ -130,37 +131,36 @@ def _probes(columns: int) -> np.ndarray:
     return directions / np.linalg.norm(directions, axis=1, keepdims=True)
 
 
-def _unfinished(carry: _Carry) -> Array:
+def _goes_on(carry: _Carry) -> Array:
     count, active, point, _ = carry
     # An iteration multiplies small singular values by 1.5, and none starts far below
     # ε². Four iterations for each bit of the mantissa take those to 1.
     return jnp.any(active) & (count < 4 * jnp.finfo(point.dtype).nmant)
 
 
-def _needs_another_iteration(error: Array, precision: Precision = "highest") -> Array:
-    """An iteration leaves ¾ of the error's square, and u of the error. NaN gives no."""
-    roundoff = matrix_units.unit_roundoff(error.dtype, precision)
-    size, epsilon = norm(error), linalg.epsilon(error)
-    return size * (size + roundoff / (_ALLOWED_EPSILONS / 2)) > epsilon
+def _is_unfinished(error: Array) -> Array:
+    """An iteration leaves ¾ of the error's square. NaN counts as finished."""
+    return error**2 > linalg.epsilon(error)
 
 
-@jax.custom_jvp
-def _polar_factor(point: Array, chosen: Array) -> tuple[Array, Array]:
-    """The polar factors of the chosen matrices, and their drift before the loop."""
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def land(point: Array, chosen: Array, measure: Measure) -> tuple[Array, Array]:
+    """The polar factors of the chosen matrices, from anywhere, and their drift."""
 
     def iterate(carry: _Carry) -> _Carry:
         count, active, point, drift = carry
-        error = gram.error(point)
-        drift = jnp.where(count == 0, norm(error), drift)
+        error = measure(point)
+        size = norm(error)
         # A drift below 1 puts all singular values in (0, √2), where this converges.
-        far = (count == 0) & ~(drift < 1)
-        corrected = point - matmul(point, error / 2)
+        far = (count == 0) & ~(size < 1)
+        corrected = point - matmul(point, error) / 2
         corrected = jnp.where(far[..., None, None], _normalized(point), corrected)
         point = jnp.where(active[..., None, None], corrected, point)
-        return count + 1, active & (far | _needs_another_iteration(error)), point, drift
+        drift = jnp.where(count == 0, size, drift)
+        return count + 1, active & (far | _is_unfinished(size)), point, drift
 
     unknown = jnp.zeros_like(chosen, linalg.real_dtype(point.dtype))
-    return jax.lax.while_loop(_unfinished, iterate, (0, chosen, point, unknown))[2:]
+    return jax.lax.while_loop(_goes_on, iterate, (0, chosen, point, unknown))[2:]
 
 
 def _normalized(point: Array) -> Array:
@@ -172,11 +172,11 @@ def _normalized(point: Array) -> Array:
     return shifted / (rows * columns) ** 0.5
 
 
-@_polar_factor.defjvp
-def _polar_factor_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+@land.defjvp
+def _land_jvp(
+    measure: Measure, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     """Applies to every matrix, since one that was perturbed would then be chosen."""
-    polar, drift = _polar_factor(*jax.lax.stop_gradient(primals))
+    polar, drift = land(*jax.lax.stop_gradient(primals), measure)
     polar, change = orthogonalize.polar_derivative(polar, primals[0], tangents[0])
     return (polar, drift), (change, jnp.zeros_like(drift))

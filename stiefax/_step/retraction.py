@@ -54,11 +54,15 @@ class Retraction(NamedTuple):
         """The point at which to project the gradient, and from which to step."""
         if not self.repair:
             return Start(point, norm(gram.error(point)))
-        allowed = repair.tolerance(point) if self._removes_drift else 0
-        return Start(*repair.reorthonormalize(point, allowed))
+        if not self._removes_drift:
+            return Start(*repair.reorthonormalize(point, 0))
+        # The step measures its own result, so a plain Gram matrix will do here.
+        allowed = repair.tolerance(point)
+        return Start(*repair.reorthonormalize(point, allowed, gram.plain_error))
 
-    def step(self, point: Array, tangent: Tangent, rate: ArrayLike) -> Step:
+    def step(self, start: Start, tangent: Tangent, rate: ArrayLike) -> Step:
         """Retracts the step rate·π(Z), shortened to `max_step` if it is longer."""
+        point = start.point
         *batch, _, columns = point.shape
         chex.assert_axis_dimension_gteq(point, -2, columns)
         chex.assert_shape(tangent.vector, point.shape)
@@ -70,47 +74,51 @@ class Retraction(NamedTuple):
             # A traced `max_step` could not be checked when it was given.
             max_step = jnp.clip(max_step, 0, 1)
         prescaling = cap.prescale(tangent, rate, max_step, self.products)
-        take = self._corrected_step if self._removes_drift else self._bare_step
-        return take(point, tangent, prescaling)
+        if not self._removes_drift:
+            return self._bare_step(point, tangent, prescaling)
+        return matrix_units.if_rounded(
+            lambda: self._rounded_step(point, tangent, prescaling),
+            lambda: self._exact_step(start, tangent, prescaling),
+            point.dtype,
+            self.precision,
+        )
 
-    def _corrected_step(
+    def _rounded_step(
         self, point: Array, tangent: Tangent, prescaling: cap.Prescaling
     ) -> Step:
+        """Steps on matrix units, and then measures the result and corrects it."""
+        prescaled = scale(prescaling.rate, tangent.vector)
+        step_gram = inner(prescaled, prescaled, "mixed")
+        factor, size, capped = cap.limit(prescaling, norm(step_gram))
+        step = tangent.scaled(factor * prescaling.rate)
+        displacement = retractions.DISPLACEMENTS[self.kind]
+        change = displacement(point, step, scale(factor**2, step_gram), "mixed")
+        every = jnp.ones_like(capped)
+        return Step(repair.add_and_correct(point, change, every, True), size, capped)
+
+    def _exact_step(
+        self, start: Start, tangent: Tangent, prescaling: cap.Prescaling
+    ) -> Step:
+        """Measures X + D, so that the step itself removes the drift."""
+        point = start.point
         # H is the sum of the step's Gram matrix and the point's drift. It cannot
         # resolve a squared size below machine epsilon.
         gram_error = gram.error(point + scale(prescaling.rate, tangent.vector))
         squared_size = norm(gram_error) + linalg.epsilon(point)
         factor, size, capped = cap.limit(prescaling, squared_size)
-
         step = tangent.scaled(factor * prescaling.rate)
-        gram_error = scale(factor**2, gram_error)
         displacement = retractions.DISPLACEMENTS[self.kind]
-        change = displacement(point, step, gram_error, self.precision)
-
-        def needs_correction(roundoff: float) -> Array:
-            length, normal = size, factor * prescaling.normal_size
-            if roundoff:
-                # Frobenius norms would send most steps of a wide matrix to a
-                # correction.
-                if not linalg.is_square(point):
-                    normal = linalg.spectral_bound(step.normal, "mixed")
-                # The rounded normal component can cancel as much of DᴴD in H.
-                squared = linalg.spectral_bound(gram_error, "mixed") + roundoff * normal
-                length = jnp.sqrt(squared)
-            return repair.needs_correction(factor, length, normal, roundoff)
-
-        needed = matrix_units.given_roundoff(
-            needs_correction, point.dtype, self.precision
-        )
-        moved = repair.add_and_correct(point, change, needed, self.precision)
-        return Step(moved, size, capped)
+        change = displacement(point, step, scale(factor**2, gram_error), "highest")
+        needed = repair.needs_correction(factor, size, factor * prescaling.normal_size)
+        # A repaired point still has the bias of the plain Gram matrix.
+        needed |= start.drift > repair.tolerance(point)
+        return Step(repair.add_and_correct(point, change, needed, False), size, capped)
 
     def _bare_step(
         self, point: Array, tangent: Tangent, prescaling: cap.Prescaling
     ) -> Step:
         prescaled = scale(prescaling.rate, tangent.vector)
-        squared_size = norm(inner(prescaled, prescaled))
-        factor, size, capped = cap.limit(prescaling, squared_size)
+        factor, size, capped = cap.limit(prescaling, norm(inner(prescaled, prescaled)))
         step = tangent.scaled(factor * prescaling.rate)
         moved = point + cayley.bare_displacement(
             point, step, self.method, self.iterations

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from stiefax._base import linalg
-from stiefax._base.dither import matmul
-from stiefax._base.linalg import squared_norm
+from stiefax._base.linalg import matmul, squared_norm
 from stiefax._base.matrix_units import Precision
 from stiefax._base.trees import PyTree
 

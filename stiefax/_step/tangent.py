@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from stiefax._base import linalg, matrix_units, xla
-from stiefax._base.dither import inner, matmul
+from stiefax._base.linalg import inner, matmul
 from stiefax._base.matrix_units import Precision
 
 Metric = Literal["euclidean", "canonical"]
@@ -36,10 +36,10 @@ class Tangent(NamedTuple):
         """The parts of factor·Z, for one factor or one for each matrix."""
         return jax.tree.map(lambda part: linalg.scale(factor, part), self)
 
-    def length(self) -> Array:
-        """‖π(Z)‖_F. For a square matrix that is ‖A‖_F, which needs no product."""
-        is_square = linalg.is_square(self.vector)
-        return linalg.norm_at_any_scale(self.skew if is_square else self.vector)
+    @property
+    def coordinates(self) -> Array:
+        """A matrix with the norms of π(Z). For a square X, A needs no product."""
+        return self.skew if linalg.is_square(self.vector) else self.vector
 
 
 def decompose(
@@ -49,11 +49,11 @@ def decompose(
     precision: Precision = "highest",
 ) -> Tangent:
     """The tangent vector WX, where W is the metric's skew generator of a direction."""
-    coordinates = inner(point, direction, precision)
-    skew = linalg.skew(coordinates)
-    normal = removed = coordinates - skew
+    along = inner(point, direction, precision)
+    skew = linalg.skew(along)
+    normal = removed = along - skew
     if metric == "canonical":
-        skew, removed = 2 * skew, linalg.adjoint(coordinates)
+        skew, removed = 2 * skew, linalg.adjoint(along)
     if linalg.is_square(point):
         # XA needs no subtraction, so it is tangent however large the normal part was.
         return Tangent(matmul(point, skew, precision), skew, normal)

@@ -16,12 +16,12 @@ from tests.helpers import assert_close
 @pytest.mark.optimized
 @pytest.mark.slow(keep=1)
 def test_equal_entries_bias_neither_gram_matrix(shape):
-    error, exact_error = jax.jit(gram.error), jax.jit(gram.exact_error)
+    error, fine_error = jax.jit(gram.error), jax.jit(gram.fine_error)
     for weight in np.geomspace(1e-4, 10, 11):
         point = oracle.polar(np.eye(*shape) + weight).astype("float32")
         expected = oracle.wide(point).T @ oracle.wide(point) - np.eye(shape[1])
         assert np.linalg.norm(error(point) - expected, 2) <= 2.5e-6
-        assert_close(exact_error(point), expected, np.finfo("float32").eps / 4)
+        assert_close(fine_error(point), expected, np.finfo("float32").eps / 4)
 
 
 @pytest.mark.parametrize("shape", [(4096, 48), (8192, 4), (100_000, 4)], ids=str)

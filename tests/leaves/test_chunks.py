@@ -50,6 +50,24 @@ def test_a_tree_of_several_chunks():
     check(lowered.compile()(params, TX.init(params), gradients), params, gradients)
 
 
+def test_small_leaves_of_one_width_share_a_stack():
+    shapes = [(40, 6), (6, 40), (6, 9), (7, 6), (6, 6)]
+    params, gradients = tree(shapes)
+    lowered = jax.jit(stepper(TX)).lower(params, TX.init(params), gradients)
+    assert len(re.findall(r"call @_run_chunk", lowered.as_text())) == 2
+    check(lowered.compile()(params, TX.init(params), gradients), params, gradients)
+
+
+@pytest.mark.slow
+def test_a_padded_leaf_of_low_rank_gets_no_direction_in_its_padding():
+    params = [jnp.zeros(shape) for shape in [(40, 6), (6, 9), (7, 6)]]
+    with pytest.warns(UserWarning, match="starts off"):
+        state = TX.init(params)
+    moved, _ = stepper(TX)(params, state, params)
+    for leaf in (*moved, *stiefax.orthonormalize(params)):
+        assert oracle.error(leaf) <= 5e-6
+
+
 @pytest.mark.slow
 def test_several_chunks_under_vmap_and_grad():
     params, gradients = tree(LARGE)

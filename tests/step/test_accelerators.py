@@ -64,10 +64,10 @@ def test_a_setting_that_would_lose_range_or_kind_is_not_followed(setting, dtype)
 @pytest.mark.parametrize(
     ("tx", "shape", "fast"),
     [
-        (stiefax.cayley_sgd(1e-4, 0.9), (96, 24), 4),
-        # One of the five keeps a square matrix's stored momentum free of rounding.
-        (stiefax.cayley_adam(0.01), (24, 24), 5),
-        (stiefax.cayley_muon(0.01), (24, 24), 30),
+        (stiefax.cayley_sgd(1e-4, 0.9), (96, 24), 8),
+        # One of the eight keeps a square matrix's stored momentum free of rounding.
+        (stiefax.cayley_adam(0.01), (24, 24), 8),
+        (stiefax.cayley_muon(0.01, steps=8), (24, 24), 33),
     ],
     ids=["sgd", "adam", "muon"],
 )

@@ -1,11 +1,9 @@
 """The retractions, each a function `displacement(point, step, gram_error, precision)`.
 
 It returns Y − X, for a tangent step D of size at most 1. `gram_error` is the p×p matrix
-H = (X + D)ᴴ(X + D) − I. On the manifold H is DᴴD, and a retraction uses it in that
-place. H also holds the drift XᴴX − I, which the retraction thereby removes for free.
-
-The result must be D plus products of second order in D. Rounded operands then leave an
-error of only u‖H‖, because H was measured on the very X + D that it corrects.
+H that stands for DᴴD. Where products round, it is just that. Where they are exact, it
+is (X + D)ᴴ(X + D) − I. That also holds the drift XᴴX − I, which the retraction then
+removes for free, provided that its result is D plus products of second order in D.
 """
 
 from collections.abc import Callable

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from stiefax._base import linalg
-from stiefax._base.dither import inner, matmul
+from stiefax._base.linalg import inner, matmul
 from stiefax._base.matrix_units import Precision
 from stiefax._step import series, tangent
 from stiefax._step.tangent import Tangent

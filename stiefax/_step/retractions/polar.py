@@ -2,8 +2,7 @@
 
 from jax import Array
 
-from stiefax._base.dither import matmul
-from stiefax._base.linalg import squared_norm
+from stiefax._base.linalg import matmul, squared_norm
 from stiefax._base.matrix_units import Precision
 from stiefax._step import series
 from stiefax._step.tangent import Tangent

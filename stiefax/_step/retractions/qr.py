@@ -4,8 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from stiefax._base.dither import matmul
-from stiefax._base.linalg import adjoint, identity_like
+from stiefax._base.linalg import adjoint, identity_like, matmul
 from stiefax._base.matrix_units import Precision
 from stiefax._step.tangent import Tangent
 
