@@ -1,4 +1,4 @@
-"""How many iterations does `cayley_muon` need, and does it beat Optax's on the manifold?
+"""How many iterations does `cayley_muon` need? Does it beat Optax's on the manifold?
 
 It trains the wider model of the `transformer` benchmark, with the best settings found
 there. Each method gets the same rates, scored on tuning text, and is reported on other
@@ -16,7 +16,7 @@ from benchmarks.transformer import Study
 
 TUNED = Method("cayley_muon", (1, 1, 2), gains=True)
 METHODS = {
-    **{count: TUNED._replace(iterations=count) for count in (8, 6, 5, 4, 3)},
+    **{count: TUNED._replace(iterations=count) for count in (8, 6, 5, 4, 3, 2, 1)},
     "on_manifold(optax.contrib.muon)": TUNED._replace(optimizer="on_manifold"),
 }
 RATE, LADDER = 0.05, (0.5, 1, 2, 4)
