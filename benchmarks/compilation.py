@@ -1,7 +1,9 @@
-"""How long does a whole model's update take to compile, beside `optax.adam`'s?
+"""How long does a whole model's update take to trace and compile, beside Optax's?
 
-The model is a transformer's attention and MLP matrices, on one CPU device and split by
-rows over four. Times include tracing and lowering, from cold caches.
+One model is a transformer's attention and MLP matrices, on one CPU device and split by
+rows over four. The others have many shapes, and each of their kernels is read as a
+matrix, by Optax's Muon too. Times are from cold caches, and the optimisers take turns.
+The record is named after JAX's version.
 """
 
 import time
@@ -10,19 +12,33 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import stiefax
-from benchmarks.common import report
+from benchmarks.common import cases, report
 from benchmarks.common.contenders import stepper
 
 DEVICES = 4
 MESHES = {"one device": None, "auto": AxisType.Auto, "explicit": AxisType.Explicit}
+
+
+def _as_matrices(params: Any) -> Any:
+    numbers = optax.contrib.MuonDimensionNumbers
+    return jax.tree.map(lambda x: numbers(tuple(range(x.ndim - 1)), -1), params)
+
+
 OPTIMIZERS = {
     "optax.adam": optax.adam(1e-3),
-    "cayley_sgd": stiefax.cayley_sgd(1e-3, momentum=0.9),
-    "cayley_adam": stiefax.cayley_adam(1e-3),
+    "optax_muon": optax.contrib.muon(1e-3, muon_weight_dimension_numbers=_as_matrices),
+    "cayley_adam": stiefax.constrain(
+        stiefax.cayley_adam(1e-3), optax.identity(), {"*": "conv"}
+    ),
+}
+MANY_SHAPES = {
+    "ResNet-50": cases.resnet50(),
+    "Llama": cases.shapes_of(cases.LLAMA) * 15,
 }
 
 
@@ -38,7 +54,9 @@ def transformer(layers: int, width: int, axis_type: AxisType | None) -> list[Any
 
 
 def seconds(tx: optax.GradientTransformation, params: Any) -> float:
-    state = tx.init(params)
+    state = jax.eval_shape(tx.init, params)
+    if isinstance(params[0], jax.Array):
+        state = tx.init(params)
     jax.clear_caches()
     start = time.perf_counter()
     jax.jit(stepper(tx)).lower(params, state, params).compile()
@@ -51,29 +69,32 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser,
         ("--layers", 24, "of six matrices each"),
         ("--width", 256, "a multiple of four"),
-        ("--repeats", 3, "of which the fastest counts"),
+        ("--repeats", 2, "of which the fastest counts"),
     )
     arguments = parser.parse_args(argv)
     jax.config.update("jax_num_cpu_devices", DEVICES)
-    meshes, optimizers = list(MESHES), list(OPTIMIZERS)
-    if arguments.quick:
-        arguments.layers, arguments.repeats = 1, 1
-        meshes, optimizers = meshes[1:2], optimizers[:2]
-
-    results = {}
-    for mesh in meshes:
-        params = transformer(arguments.layers, arguments.width, MESHES[mesh])
-        results[mesh] = {
-            name: min(
-                seconds(OPTIMIZERS[name], params) for _ in range(arguments.repeats)
-            )
-            for name in optimizers
-        }
-    report.print_table(
-        ["seconds on", *optimizers],
-        ([mesh, *times.values()] for mesh, times in results.items()),
+    layers, repeats = (
+        (1, 1) if arguments.quick else (arguments.layers, arguments.repeats)
     )
-    report.record("compilation", arguments, results)
+    models = {
+        f"transformer, {name}": transformer(layers, arguments.width, axis_type)
+        for name, axis_type in MESHES.items()
+    } | {
+        name: [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
+        for name, shapes in MANY_SHAPES.items()
+    }
+    results = {}
+    for name in ["transformer, auto"] if arguments.quick else models:
+        rounds = [
+            [seconds(tx, models[name]) for tx in OPTIMIZERS.values()]
+            for _ in range(repeats)
+        ]
+        results[name] = dict(zip(OPTIMIZERS, np.min(rounds, 0).tolist(), strict=True))
+    report.print_table(
+        ["seconds for", *OPTIMIZERS],
+        ([name, *times.values()] for name, times in results.items()),
+    )
+    report.record(f"compilation_jax_{jax.__version__}", arguments, results)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,10 @@
 It compiles for those cards on a machine without any, and reads the compiled program.
 The figures are a compiler's plans, and no timings. On a mesh, every leaf is sharded by
 rows. Memory and traffic are in shares: the bytes of the tree over the devices. A pass
-is one share that a kernel outside the loops reads or writes.
+is one share that a kernel reads or writes, with each loop run as often as in a short
+step. Passes are counted for trees of one shape on one card.
 
-It also counts the products that run in a short step of one leaf, and checks that the
+It also counts the products that run in a step of one leaf, and checks that the
 compiled program gives them the precision that was counted.
 """
 
@@ -71,7 +72,9 @@ PLANS = {
     SQUARE: [1, 8, 32],
     TRANSFORMER: [1, 8, 32],
 }
-COUNTED_SHAPES = {"square": (1024, 1024), "n = 4p": (4096, 1024)}
+COUNTED_SHAPES = {"square": (288, 288), "n = 4p": (896, 224)}
+# The spectral norms of the steps whose products are counted.
+COUNTED_LENGTHS = 0.004, 0.05
 COUNTED = [
     ("stiefax", "sgd"),
     ("stiefax", "adam"),
@@ -133,17 +136,22 @@ def planned_products(text: str) -> list[products.Product]:
     ]
 
 
-def count_products(name: str, rule: str, shape: tuple[int, int]) -> float:
-    """The cost of a first step of spectral norm 0.01 along noise."""
+def first_step(init: Any, shape: tuple[int, ...]) -> tuple[Any, Any, Any]:
+    """The arguments of a step of one leaf, along noise of spectral norm 1."""
     random = np.random.default_rng(0)
     params = [step_benchmark.random_point(shape, random)]
-    gradients = [step_benchmark.unit_gradient(shape, random)]
-    rate = step_benchmark.REGIMES["small"]
+    return params, init(params), [step_benchmark.unit_gradient(shape, random)]
+
+
+def count_products(
+    name: str, rule: str, shape: tuple[int, int], length: float
+) -> float:
+    """The cost of a first step of this spectral norm."""
     if rule == "adam":
-        rate *= float(np.linalg.norm(gradients[0]))
-    init, step = contenders.jax_step(name, rule, rate)
-    arguments = params, init(params), gradients
-    counted = products.that_run(step, *arguments)
+        length *= float(np.linalg.norm(first_step(list, shape)[2][0]))
+    init, step = contenders.jax_step(name, rule, length)
+    arguments = first_step(init, shape)
+    counted, _ = products.that_run(step, *arguments)
 
     card = jax.sharding.SingleDeviceSharding(h100s(1)[0])
     placed = jax.tree.map(
@@ -181,13 +189,16 @@ def plan(case: str, name: str, count: int, explicit: bool) -> dict[str, Any]:
     compiled: Any = jitted.lower(params, state, params).compile()
     share = sum(4 * leaf.size for leaf in params) / count
     text = compiled.as_text()
-    counts = read_program(text)
+    counts, passes = read_program(text), None
+    if count == 1 and "+" not in case:
+        _, trips = products.that_run(step, *first_step(init, params[0].shape))
+        passes = sum(size for _, size in traffic.kernels(text, trips)) / share
     return {
         "case": case,
         "devices": count,
         "optimizer": name,
         "scratch": compiled.memory_analysis().temp_size_in_bytes / share,
-        "passes": sum(size for _, size in traffic.kernels(text)) / share,
+        "passes": passes,
         **counts,
         "received": counts["received"] / share,
         "compile_seconds": time.perf_counter() - start,
@@ -220,9 +231,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     runs = Runs.of("gpu_plan", quick=not arguments.resume)
 
     costs = [
-        {"contender": name, "rule": rule}
-        | {label: count_products(name, rule, shape) for label, shape in shapes.items()}
+        {"contender": name, "rule": rule, "length": length}
+        | {x: count_products(name, rule, shape, length) for x, shape in shapes.items()}
         for name, rule in counted
+        for length in COUNTED_LENGTHS
     ]
     report.print_table(list(costs[0]), (list(row.values()) for row in costs))
 

@@ -3,8 +3,9 @@
 Times a whole float32 update for SGD with momentum and for Adam, at small steps and
 at capped ones: on listed shapes, on batches of tiny matrices, on shapes drawn from
 --seed, and on whole trees. The PyTorch peers run eagerly, so POGO's formula is also
-timed under `jit`. Muon is timed at small steps, beside Optax's under `jit` with as many
-iterations as ours. Trees, listed and drawn, are timed with SGD at small steps.
+timed under `jit`. Muon is timed at small steps, beside Optax's under `jit`, each with
+its default iterations. Trees, listed and drawn, are timed with SGD at small steps, and
+the layers of a small Llama with Muon.
 """
 
 import argparse
@@ -279,6 +280,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--resume", action="store_true", help="keep the cases already timed"
     )
+    parser.add_argument("--name", default="step", help="of the record")
     return parser.parse_args(argv)
 
 
@@ -287,7 +289,9 @@ def run(arguments: argparse.Namespace) -> tuple[list[Row], list[str]]:
     exact = ["stiefax_highest"] * arguments.highest
     names = ["stiefax", *exact, "pogo_jit", *contenders.available_peers(), "reference"]
     trees = cases.TREES + drawn_trees(arguments.seed, arguments.drawn_trees)
-    listed = LISTED + TINY + drawn(arguments.seed, arguments.drawn) + trees
+    listed = (
+        LISTED + TINY + drawn(arguments.seed, arguments.drawn) + trees + [cases.LLAMA]
+    )
     plan = list(itertools.product(arguments.rules, arguments.regimes))
     plan = [each for each in plan if each != ("muon", "capped")]
     seconds = arguments.seconds
@@ -297,7 +301,10 @@ def run(arguments: argparse.Namespace) -> tuple[list[Row], list[str]]:
 
     rows = []
     for (rule, regime), case in itertools.product(plan, arguments.cases or listed):
-        if case in trees and (rule, regime) != plan[0] and not arguments.cases:
+        is_other = case in trees and (rule, regime) != plan[0]
+        if (
+            is_other or (case == cases.LLAMA and rule != "muon")
+        ) and not arguments.cases:
             continue
         print(f"{rule}, {regime}: {case}", flush=True)
         # The dense methods cost the same at any step size, and seconds on long leaves.
@@ -325,7 +332,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse(argv)
     rows, names = run(arguments)
     report.record(
-        "step",
+        arguments.name,
         arguments,
         {"summary": summarize(rows), "rows": rows},
         figure=draw(rows, names),

@@ -1,12 +1,17 @@
 """What is the largest error ‖XᴴX − I‖₂ that a search for failures can find?
 
-The bound of 5e-6 counts on rounding errors that cancel. So the search starts from
-matrices whose entries are equal or zero, and takes gradients of the same kind. It tries
-every optimiser and retraction, on square, tall and complex matrices, and sweeps the
-length of the step. The worst combinations of each width go on to the next.
+The search has two parts, and each tries every optimiser and every retraction.
 
-A CPU imitates each kind of matrix unit, and a GPU's order of summation. An accelerator
-uses its own.
+The first looks for rounding errors that add up. It starts from matrices whose entries
+are equal or zero, and takes gradients of the same kind and turns within the span. It
+sweeps the length of the step, on square, tall and complex matrices. The worst
+combinations of each width go on to the next.
+
+The second has few columns, where no rounding averages out. It runs on to a minimum,
+from many starts and at many rates.
+
+A CPU imitates each kind of matrix unit, and in the first part a GPU's order of
+summation. An accelerator uses its own.
 """
 
 import argparse
@@ -14,23 +19,24 @@ import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import scipy.linalg
 
 import stiefax
-from benchmarks.common import contenders, imitation, report
+from benchmarks.common import cases, contenders, imitation, report
 from benchmarks.common.errors import spectral_error
 from benchmarks.common.runs import Runs
 
 PROMISE = 5e-6
 STEPS = 3
-# A correction starts at a length of about 0.02 in bfloat16, 0.04 in TF32 and 0.5 in
-# float32. Neighbouring lengths differ by a fifth, and momentum fills the gaps.
+# The error peaks just before a step gets one more correction. Neighbouring lengths
+# differ by a fifth, and momentum fills the gaps.
 LENGTHS = np.geomspace(0.004, 1.1, 32)
 # A wider matrix is tried at these multiples of the length that was worst so far.
 NEARBY = np.geomspace(0.6, 1.5, 10)
@@ -42,22 +48,27 @@ STAGES = {
 }
 
 
-def _retraction(kind: Any, rate: float) -> optax.GradientTransformation:
-    return optax.chain(optax.sgd(rate, 0.5), stiefax.retraction(kind))
+def _pipeline(kind: Any, rate: Any) -> optax.GradientTransformation:
+    return stiefax.on_manifold(optax.sgd(rate, 0.5), retraction=kind)
 
 
 OPTIMIZERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
     "sgd": lambda rate: stiefax.cayley_sgd(rate, 0.5),
     "adam": stiefax.cayley_adam,
     "muon": stiefax.cayley_muon,
-    **{
-        kind: functools.partial(_retraction, kind)
-        for kind in contenders.RETRACTIONS[1:]
-    },
+    **{kind: functools.partial(_pipeline, kind) for kind in contenders.RETRACTIONS},
 }
 FORMS = "square", "tall", "complex"
 STARTS = "hadamard", "fourier", "identity", "permutation", "butterfly"
-GRADIENTS = "equal", "signs", "rank one"
+GRADIENTS = "equal", "signs", "rank one", "turn"
+# The second part's forms, its losses, and the steps of each of its runs.
+FEW_COLUMNS = {
+    "4x2": "float32",
+    "100x2": "float32",
+    "3x3": "float32",
+    "6x2": "complex64",
+}
+LOSSES, LONG_RUN = ("turned target", "endless turn", "principal components"), 100
 
 
 class Case(NamedTuple):
@@ -97,6 +108,7 @@ def gradient_of(name: str, start: np.ndarray) -> np.ndarray:
         "equal": np.ones(start.shape),
         "signs": np.sign(np.outer(down, across)),
         "rank one": np.outer(down, across),
+        "turn": start @ np.sign(np.subtract.outer(across, across)),
     }[name]
     phase = np.exp(1j) if np.iscomplexobj(start) else 1
     return (phase * matrix / np.linalg.norm(matrix)).astype(start.dtype)
@@ -128,18 +140,61 @@ def sweep(case: Case, width: int) -> Case:
     return case._replace(length=float(lengths[worst]), error=errors[worst])
 
 
-def sweep_all(cases: Sequence[Case], width: int) -> list[tuple[Any, ...]]:
-    """Sweeps cases that share their unit."""
-    unit = cases[0].unit
-    imitated = imitation.accelerator(unit, ordered_sums=True)
+def runs_to_a_minimum(optimizer: str, starts: Any, angles: Any, rates: Any) -> Any:
+    """The points of a run for each loss, and for each start with its angle and rate."""
+    rows, columns = starts.shape[-2:]
+    skew = np.zeros((columns, columns), starts.dtype)
+    skew[0, 1], skew[1, 0] = 1, -1
+    spectrum = np.linspace(0.1, 1, rows, dtype="float32")[:, None]
+
+    def run(loss: Any, start: Any, angle: Any, rate: Any) -> Any:
+        plane = jnp.sin(angle) * skew + (1 - jnp.cos(angle)) * (skew @ skew)
+        target = start + jnp.matmul(start, plane, precision="highest")
+        tx = OPTIMIZERS[optimizer](rate)
+
+        def step(carry: Any, _: None) -> Any:
+            point = carry[0]
+            turn = jnp.matmul(point, skew, precision="highest")
+            gradient = jnp.stack([2 * (point - target), turn, -2 * spectrum * point])
+            carry = contenders.stepper(tx)(point, carry[1], gradient[loss])
+            return carry, carry[0]
+
+        return jax.lax.scan(step, (start, tx.init(start)), length=LONG_RUN)[1]
+
+    each = jax.vmap(jax.vmap(run, (None, 0, 0, 0)), (0, None, None, None))
+    return np.asarray(jax.jit(each)(np.arange(len(LOSSES)), starts, angles, rates))
+
+
+def sweep_few_columns(case: Case) -> Case:
+    """The case with its worst loss and rate, and the error there."""
+    random, rates = np.random.default_rng(0), np.repeat(LENGTHS, 6).astype("float32")
+    shape, dtype = (len(rates), *cases.shapes_of(case.form)[0]), FEW_COLUMNS[case.form]
+    real, imaginary = random.standard_normal((2, *shape))
+    starts = np.linalg.qr(real + 1j * imaginary if dtype == "complex64" else real).Q
+    angles = random.uniform(1, 3, len(rates)).astype("float32")
+    paths = runs_to_a_minimum(case.optimizer, starts.astype(dtype), angles, rates)
+    errors = np.array([[spectral_error([run]) for run in runs] for runs in paths])
+    loss, run = np.unravel_index(errors.argmax(), errors.shape)
+    return case._replace(
+        gradient=LOSSES[loss], length=float(rates[run]), error=float(errors.max())
+    )
+
+
+def sweep_all(chosen: Sequence[Case], width: int) -> list[tuple[Any, ...]]:
+    """Sweeps cases that share their unit and their form."""
+    unit, is_small = chosen[0].unit, chosen[0].form in FEW_COLUMNS
+    imitated = imitation.accelerator(unit, ordered_sums=not is_small)
     with imitated if unit in imitation.UNITS else contextlib.nullcontext():
-        return [tuple(sweep(case, width)) for case in cases]
+        return [
+            tuple(sweep_few_columns(case) if is_small else sweep(case, width))
+            for case in chosen
+        ]
 
 
-def worst_of(cases: Sequence[Case], fields: Sequence[str]) -> list[Case]:
+def worst_of(found: Sequence[Case], fields: Sequence[str]) -> list[Case]:
     """The worst case for each value of these fields."""
     groups = collections.defaultdict(list)
-    for case in cases:
+    for case in found:
         groups[tuple(getattr(case, field) for field in fields)].append(case)
     return [
         group[int(np.argmax([case.error for case in group]))]
@@ -172,21 +227,28 @@ def main(argv: Sequence[str] | None = None) -> None:
         STARTS,
         GRADIENTS,
     ]
+    small = [axes[0], list(FEW_COLUMNS), axes[2], ["random"], [""]]
     if arguments.quick:
-        axes, arguments.widths = [axis[:1] for axis in axes], [64]
+        axes, small = ([axis[:1] for axis in each] for each in (axes, small))
+        arguments.widths = [64]
     runs = Runs.of("worst_error", quick=not arguments.resume)
-    cases = [Case(*fields) for fields in itertools.product(*axes)]
     rows = []
-    for index, width in enumerate(arguments.widths):
-        chosen = worst_of(cases, STAGES[width]) if index else cases
-        cases = []
-        for label, found in itertools.groupby(chosen, lambda case: case[:2]):
+
+    def search(chosen: Iterable[Case], width: int) -> list[Case]:
+        found = []
+        for label, group in itertools.groupby(chosen, lambda case: case[:2]):
             print(width, *label, flush=True)
-            settings = list(found), width
+            settings = list(group), width
             swept = runs.once(settings, functools.partial(sweep_all, *settings))
-            cases += [Case(*fields) for fields in swept]
-        worst = worst_of(cases, ("unit", "form", "optimizer"))
-        rows += [{"width": width, **case._asdict()} for case in worst]
+            found += [Case(*fields) for fields in swept]
+        worst = worst_of(found, ("unit", "form", "optimizer"))
+        rows.extend({"width": width, **case._asdict()} for case in worst)
+        return found
+
+    search(itertools.starmap(Case, itertools.product(*small)), 2)
+    found = list(itertools.starmap(Case, itertools.product(*axes)))
+    for index, width in enumerate(arguments.widths):
+        found = search(worst_of(found, STAGES[width]) if index else found, width)
     report.print_table(list(rows[0]), (list(row.values()) for row in rows))
     largest = float(np.max([row["error"] for row in rows]))
     print(f"The worst error is {largest:.2g}.")

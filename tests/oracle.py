@@ -78,6 +78,27 @@ def retract_by_exponential(point, step):
     return outer @ point @ scipy.linalg.expm(-adjoint(point) @ step)
 
 
+# The polynomials of Muon's last five iterations. Earlier ones repeat the first.
+QUINTICS = [
+    (4.03277, -10.75501, 7.22087),
+    (3.96666, -10.26283, 6.82883),
+    (3.70509, -8.46347, 5.41196),
+    (2.89769, -4.25398, 2.25807),
+    (1.99622, -1.49691, 0.49898),
+]
+
+
+@either_way
+def muon(point, momentum, steps):
+    """Muon's direction, with its polynomials applied to an SVD of the generator."""
+    half = project(point, momentum) @ adjoint(point)
+    left, values, right = np.linalg.svd((half - adjoint(half)) / 2)
+    values /= (values**8).sum(-1, keepdims=True) ** 0.125
+    for a, b, c in (QUINTICS[:1] * steps + QUINTICS)[-steps:]:
+        values = a * values + b * values**3 + c * values**5
+    return (left * values[..., None, :]) @ right @ point
+
+
 RETRACTIONS = {
     "cayley": retract,
     "polar": retract_by_polar,

@@ -23,6 +23,22 @@ TREES = [
 ]
 
 
+# Two layers of SmolLM2-135M, with its grouped keys and values and its gated MLP.
+LLAMA = "4*576x576+4*576x192+4*576x1536+2*1536x576"
+
+
+def resnet50() -> list[tuple[int, ...]]:
+    """The shapes of its 53 kernels (He and others, arXiv 1512.03385)."""
+    shapes: list[tuple[int, ...]] = [(7, 7, 3, 64)]
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        inputs = shapes[-1][-1]
+        shapes.append((1, 1, inputs, 4 * width))
+        for channels in [inputs] + [4 * width] * (blocks - 1):
+            shapes += [(1, 1, channels, width), (3, 3, width, width)]
+            shapes.append((1, 1, width, 4 * width))
+    return shapes
+
+
 def shapes_of(case: str) -> list[tuple[int, ...]]:
     shapes = []
     for part in case.split("+"):

@@ -21,8 +21,6 @@ import stiefax
 MOMENTUM = 0.9
 PEERS = ("pogo", "geoopt_qr", "geoopt_cayley")
 RETRACTIONS = ("cayley", "polar", "qr", "exponential")
-# Our default. Optax's is 5, so its Muon is timed with as many iterations as ours.
-MUON_STEPS = 8
 Arrays = Sequence[np.ndarray]
 
 
@@ -171,9 +169,7 @@ def jax_step(
         return optax.tree.zeros_like, pogo_formula(rate, momentum)
     if name == "optax_muon":
         matrices = optax.contrib.MuonDimensionNumbers(-2, -1)
-        tx: Any = optax.contrib.muon(
-            rate, ns_steps=MUON_STEPS, muon_weight_dimension_numbers=matrices
-        )
+        tx: Any = optax.contrib.muon(rate, muon_weight_dimension_numbers=matrices)
     elif name in RETRACTIONS:
         kind: Any = name
         tx = optax.chain(optax.sgd(rate), stiefax.retraction(kind))

@@ -1,5 +1,6 @@
 """Counts the matrix products that a function runs, with loops run on real values."""
 
+import collections
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -24,12 +25,18 @@ def cost(products: Sequence[Product], shape: tuple[int, int]) -> float:
     return total / (max(shape) * min(shape) ** 2)
 
 
-def that_run(function: Callable[..., Any], *arguments: Any) -> list[Product]:
-    """The products of one call, in which the fast ones round their operands to TF32."""
+def that_run(
+    function: Callable[..., Any], *arguments: Any
+) -> tuple[list[Product], collections.Counter[str]]:
+    """The products of one call, and how often the loops in each named scope ran.
+
+    The fast products round their operands to TF32.
+    """
     with jax.default_matmul_precision("tensorfloat32"):
         traced = jax.make_jaxpr(function)(*arguments)
     needed, _ = partial_eval.dce_jaxpr(traced.jaxpr, True, instantiate=True)
     found: list[Product] = []
+    trips = collections.Counter[str]()
 
     def run(jaxpr: Any, inputs: Sequence[Any], is_in_loop: bool) -> list[Any]:
         values = dict(zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True))
@@ -64,6 +71,7 @@ def that_run(function: Callable[..., Any], *arguments: Any) -> list[Product]:
                 test = params["cond_jaxpr"]
                 while run(test, inputs[:tested] + inputs[fixed:], True)[0]:
                     inputs[fixed:] = run(params["body_jaxpr"], inputs[tested:], True)
+                    trips[str(equation.source_info.name_stack).split("/")[-1]] += 1
                 return inputs[fixed:]
             case "dot_general":
                 (summed, _), _ = params["dimension_numbers"]
@@ -77,4 +85,4 @@ def that_run(function: Callable[..., Any], *arguments: Any) -> list[Product]:
         return results if equation.primitive.multiple_results else [results]
 
     run(core.ClosedJaxpr(needed, traced.consts), jax.tree.leaves(arguments), False)
-    return found
+    return found, trips

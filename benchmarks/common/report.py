@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
@@ -60,8 +61,13 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def _commit() -> str:
-    """The commit that ran, marked as dirty if the measured code differs from it."""
+def _commit() -> str | None:
+    """The commit that ran, marked as dirty if the measured code differs from it.
+
+    A plain copy of the files has none.
+    """
+    if not (ROOT / ".git").exists() or not shutil.which("git"):
+        return None
 
     def git(*arguments: str) -> str:
         return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
@@ -90,8 +96,12 @@ def record(
     *,
     figure: Any = None,
     packages: Iterable[str] = (),
+    device: tuple[str, str] | None = None,
 ) -> None:
-    """Writes NAME.json, with the commit, versions and hardware, and NAME.png."""
+    """Writes NAME.json, with the commit, versions and hardware, and NAME.png.
+
+    `device` is the platform and the card, if another process used them.
+    """
     if arguments.quick:
         print("A quick run: nothing recorded.", file=sys.stderr)
         return
@@ -100,10 +110,8 @@ def record(
         for key, value in vars(arguments).items()
         if key not in ("quick", "output")
     }
-    versions = {
-        package: importlib.metadata.version(package)
-        for package in (*_PACKAGES, *packages)
-    }
+    versions = {x: importlib.metadata.version(x) for x in (*_PACKAGES, *packages)}
+    backend, card = device or (jax.default_backend(), jax.devices()[0].device_kind)
     document = {
         "commit": _commit(),
         "date": datetime.date.today().isoformat(),
@@ -111,14 +119,14 @@ def record(
         "hardware": {
             "processor": _processor(),
             "cores": os.cpu_count(),
-            "device": jax.devices()[0].device_kind,
+            "device": card,
         },
         "settings": settings,
         "results": results,
     }
     # An accelerator's figures stand beside the CPU's, not in their place.
-    if jax.default_backend() != "cpu":
-        name = f"{name}_{jax.default_backend()}"
+    if backend != "cpu":
+        name = f"{name}_{backend}"
     arguments.output.mkdir(parents=True, exist_ok=True)
     path = arguments.output / f"{name}.json"
     path.write_text(json.dumps(_rounded(document), indent=1) + "\n")

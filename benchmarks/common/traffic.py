@@ -2,15 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 _COMPUTATION = re.compile(r"^(ENTRY )?(%\S+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
 _INSTRUCTION = re.compile(
     r"^\s*(?:ROOT )?(%\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(.*)", re.M
 )
-# These launch no kernel of their own. A short step runs no loop's body.
-_FREE = "parameter constant tuple get-tuple-element bitcast opt-barrier while".split()
+# These launch no kernel of their own.
+_FREE = "parameter constant tuple get-tuple-element bitcast opt-barrier".split()
 _SLICES = "slice", "dynamic-slice"
 
 
@@ -55,26 +55,40 @@ def _bytes_read(fused: dict[str, Instruction], name: str) -> int:
     return min(read, fused[name].size)
 
 
-def kernels(text: str) -> Iterator[tuple[str, int]]:
-    """Each kernel outside the loops, with the bytes of its operands and its results.
+def kernels(text: str, trips: Mapping[str, int]) -> Iterator[tuple[str, int]]:
+    """Each kernel that runs, with the bytes of its operands and its results.
 
     An operand counts once, as if the cache served a kernel's every further read of it.
+    `trips` says how often the loops in each named scope run, where data decide that.
     """
     computations = {
         entry or name: _instructions(body)
         for entry, name, body in _COMPUTATION.findall(text)
     }
-    main = computations["ENTRY "]
-    for name, kernel in main.items():
-        if kernel.operation in _FREE:
-            continue
-        read = {operand: main[operand].size for operand in kernel.operands}
-        if kernel.operation == "fusion":
-            (callee,) = re.findall(r"calls=(%[^\s,]+)", kernel.attributes)
-            fused = computations[callee]
-            read = {
-                kernel.operands[int(each.operands[0])]: _bytes_read(fused, inner)
-                for inner, each in fused.items()
-                if each.operation == "parameter"
-            }
-        yield name, kernel.size + sum(read.values())
+
+    def called(kernel: Instruction, role: str) -> dict[str, Instruction]:
+        (name,) = re.findall(rf"{role}=(%[^\s,]+)", kernel.attributes)
+        return computations[name]
+
+    def walk(body: dict[str, Instruction]) -> Iterator[tuple[str, int]]:
+        for name, kernel in body.items():
+            if kernel.operation == "while":
+                known = re.search(r"known_trip_count\W+n\W+(\d+)", kernel.attributes)
+                scope = re.search(r'(\w*)/while"', kernel.attributes)
+                count = (
+                    int(known[1]) if known else trips.get(scope[1] if scope else "", 0)
+                )
+                yield from (count + 1) * list(walk(called(kernel, "condition")))
+                yield from count * list(walk(called(kernel, "body")))
+            elif kernel.operation == "fusion":
+                fused = called(kernel, "calls")
+                read = {
+                    kernel.operands[int(each.operands[0])]: _bytes_read(fused, inner)
+                    for inner, each in fused.items()
+                    if each.operation == "parameter"
+                }
+                yield name, kernel.size + sum(read.values())
+            elif kernel.operation not in _FREE:
+                yield name, kernel.size + sum(body[x].size for x in {*kernel.operands})
+
+    return walk(computations["ENTRY "])

@@ -100,7 +100,7 @@ def scale_by_tangent_muon(
     momentum: ArrayLike = 0.95,
     nesterov: bool = True,
     *,
-    steps: int = 8,
+    steps: int = 3,
     eps: ArrayLike = MUON_EPS,
     precision: Precision = "mixed",
 ) -> optax.GradientTransformationExtraArgs:
@@ -112,10 +112,11 @@ def scale_by_tangent_muon(
     Args:
       momentum: the decay of `tangent_momentum`.
       nesterov: as in `tangent_momentum`.
-      steps: how many iterations approximate the sign. Eight take all singular values
-        of M above 2e-4·‖M‖_F to 1, and each one fewer quadruples that limit.
-      eps: added to ‖M‖_F when M is normalised, so that a vanishing momentum gives a
-        vanishing step. The default is 1e-8.
+      steps: how many iterations approximate the sign. Three take to 1 each singular
+        value above a tenth of the spectral norm's bound, and each further one quarters
+        that limit.
+      eps: added to that bound when M is normalised, so that a vanishing momentum
+        gives a vanishing step. The default is 1e-8.
       precision: as in `project_to_skew`.
 
     Examples:

@@ -101,7 +101,7 @@ def cayley_muon(
     momentum: ArrayLike = 0.95,
     nesterov: bool = True,
     *,
-    steps: int = 8,
+    steps: int = 3,
     eps: ArrayLike = MUON_EPS,
     max_step: ArrayLike = 1.0,
     precision: Precision = "mixed",

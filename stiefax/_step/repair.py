@@ -2,11 +2,12 @@
 
 The iteration converges to the polar factor. `reorthonormalize` runs it before a step,
 and `add_and_correct` after one. Each is a loop that takes no iteration at all unless
-some matrix of the batch needs one.
+some matrix of the batch needs one. Where products round, every matrix does.
 """
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +32,7 @@ _ALLOWED_EPSILONS = 16
 Measure = Callable[[Array], Array]
 # The iteration's number, which matrices are still active, the points, and one more
 # array that each loop uses in its own way.
-_Carry = tuple[int, Array, Array, Array]
+_Carry = tuple[int, Array, Array, Any]
 
 
 def tolerance(leaf: Array) -> float:
@@ -72,44 +73,58 @@ def reorthonormalize(
     return restored, jnp.fmin(drift, jnp.finfo(drift.dtype).max)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def add_and_correct(point: Array, change: Array, chosen: Array, rounds: bool) -> Array:
+def _with_derivative_of_sum(function: Callable[..., Array]) -> Callable[..., Array]:
+    """A correction only removes rounding errors, so its derivative is the sum's."""
+    corrected = jax.custom_jvp(function)
+
+    @corrected.defjvp
+    def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        point, change, *others = jax.lax.stop_gradient(primals)
+        # This is zero, but it gives the result the sum's higher derivatives too.
+        zero = (primals[0] - point) + (primals[1] - change)
+        return corrected(point, change, *others) + zero, tangents[0] + tangents[1]
+
+    return corrected
+
+
+@_with_derivative_of_sum
+def add_and_correct(point: Array, change: Array, chosen: Array) -> Array:
     """point + change, with the orthogonality error removed from the chosen matrices.
 
-    `rounds` says whether products round their operands. The loop carries the two terms
-    apart, so the compiler can fuse their last sum with whatever follows.
+    The loop carries the two terms apart. When no matrix is chosen, the compiler can
+    then fuse their sum with whatever follows, which saves a pass over memory.
     """
 
     def iterate(carry: _Carry) -> _Carry:
         count, active, point, change = carry
         point += change
-        factor = jnp.where(active[..., None, None], gram.error(point) / -2, 0)
-        size = 2 * norm(factor)
-        if not rounds:
-            return count + 1, _is_unfinished(size), point, matmul(point, factor)
-        # A step that is all rounding error may end far away. Divided by its norm, H
-        # changes each singular value by a half at most, so the iteration converges.
-        change = linalg.split_matmul(point, scale(1 / jnp.maximum(size, 1), factor))
-        # docs/maths.md derives this bound on the error that is left.
-        left = size * (0.75 * size + 2**-14 * point.shape[-1] ** 0.5)
-        return count + 1, left > _ALLOWED_EPSILONS * linalg.epsilon(size), point, change
+        half = jnp.where(active[..., None, None], gram.error(point) / -2, 0)
+        return count + 1, _is_unfinished(2 * norm(half)), point, matmul(point, half)
 
-    _, _, point, change = jax.lax.while_loop(
+    *_, point, change = jax.lax.while_loop(
         _goes_on, iterate, (0, chosen, point, change)
     )
     return point + change
 
 
-@add_and_correct.defjvp
-def _add_and_correct_jvp(
-    rounds: bool, primals: tuple[Array, ...], tangents: tuple[Array, ...]
-) -> tuple[Array, Array]:
-    """The correction only removes rounding errors, so the derivative is the sum's."""
-    point, change, chosen = jax.lax.stop_gradient(primals)
-    # This is zero, but it gives the result the sum's higher derivatives too.
-    zero = (primals[0] - point) + (primals[1] - change)
-    corrected = add_and_correct(point, change, chosen, rounds)
-    return corrected + zero, tangents[0] + tangents[1]
+@_with_derivative_of_sum
+@jax.named_scope("correction")
+def add_and_correct_rounded(point: Array, change: Array) -> Array:
+    """The same for every matrix, by products that may round their operands."""
+
+    def iterate(carry: _Carry) -> _Carry:
+        count, active, point, _ = carry
+        error = jnp.where(active[..., None, None], gram.error(point), 0)
+        size = norm(error)
+        # A step that is all rounding error may end far away. Divided by its norm, H
+        # changes each singular value by a half at most, so the iteration converges.
+        point += linalg.split_matmul(point, scale(-0.5 / jnp.maximum(size, 1), error))
+        # docs/maths.md derives this bound on the error that is left.
+        left = size * (0.75 * size + 2**-14 * point.shape[-1] ** 0.5)
+        return count + 1, left > _ALLOWED_EPSILONS * linalg.epsilon(size), point, None
+
+    every = jnp.ones_like(point[..., 0, 0] + change[..., 0, 0], bool)
+    return jax.lax.while_loop(_goes_on, iterate, (0, every, point + change, None))[2]
 
 
 def _probed_error(point: Array) -> Array:

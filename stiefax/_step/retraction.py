@@ -87,14 +87,13 @@ class Retraction(NamedTuple):
         self, point: Array, tangent: Tangent, prescaling: cap.Prescaling
     ) -> Step:
         """Steps on matrix units, and then measures the result and corrects it."""
-        prescaled = scale(prescaling.rate, tangent.vector)
-        step_gram = inner(prescaled, prescaled, "mixed")
+        prescaled = tangent.scaled(prescaling.rate)
+        step_gram = inner(prescaled.vector, prescaled.vector, "mixed")
         factor, size, capped = cap.limit(prescaling, norm(step_gram))
-        step = tangent.scaled(factor * prescaling.rate)
+        step = prescaled.scaled(factor)
         displacement = retractions.DISPLACEMENTS[self.kind]
         change = displacement(point, step, scale(factor**2, step_gram), "mixed")
-        every = jnp.ones_like(capped)
-        return Step(repair.add_and_correct(point, change, every, True), size, capped)
+        return Step(repair.add_and_correct_rounded(point, change), size, capped)
 
     def _exact_step(
         self, start: Start, tangent: Tangent, prescaling: cap.Prescaling
@@ -112,7 +111,7 @@ class Retraction(NamedTuple):
         needed = repair.needs_correction(factor, size, factor * prescaling.normal_size)
         # A repaired point still has the bias of the plain Gram matrix.
         needed |= start.drift > repair.tolerance(point)
-        return Step(repair.add_and_correct(point, change, needed, False), size, capped)
+        return Step(repair.add_and_correct(point, change, needed), size, capped)
 
     def _bare_step(
         self, point: Array, tangent: Tangent, prescaling: cap.Prescaling

@@ -47,7 +47,8 @@ def iterate(
     def body(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
         return state[0] + 1, advance(*state)
 
-    return jax.lax.while_loop(goes_on, body, (jnp.int32(0), start))[1]
+    with jax.named_scope("series"):
+        return jax.lax.while_loop(goes_on, body, (jnp.int32(0), start))[1]
 
 
 @iterate.defjvp

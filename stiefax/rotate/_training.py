@@ -27,6 +27,8 @@ _RATES = {"residual": 0.03, "values": 0.1, "scales": 0.05}
 _TINY = 1e-30
 # A layer gets only a few dozen steps, so its moments have to forget quickly.
 _MOMENTUM = 0.8
+# The rates were chosen with this many iterations, which cost little beside a gradient.
+_MUON_STEPS = 8
 
 
 class Recipe(NamedTuple):
@@ -117,7 +119,9 @@ def _optimizer(
     """For a tree with the named rotation, and with any scales beside it."""
     learns = recipe.rotates_values or name == "residual"
     return stiefax.constrain(
-        stiefax.cayley_muon(learns * decay * _RATES[name], _MOMENTUM),
+        stiefax.cayley_muon(
+            learns * decay * _RATES[name], _MOMENTUM, steps=_MUON_STEPS
+        ),
         optax.adam(recipe.scales * decay * _RATES["scales"], _MOMENTUM),
         {"rotations": True},
     )

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import re
+import shutil
 import sys
 
 import numpy as np
@@ -14,7 +15,7 @@ from benchmarks.common import contenders, diversity, report, traffic
 from benchmarks.common.errors import spectral_error
 from benchmarks.common.runs import Runs, code_digest
 from tests import oracle
-from tests.helpers import assert_close, python
+from tests.helpers import ROOT, assert_close, python
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +30,7 @@ pytestmark = pytest.mark.slow
         ("iterations", [], "with repair"),
         ("overhead", [], "transformer"),
         ("retractions", [], "exponential"),
-        ("worst_error", [], "The worst error is"),
+        ("muon_iterations", [], "The fewest"),
         ("transformer", [], "cayley_muon, scaled"),
         ("moore_ablation", [], "against plain"),
         ("moore_minigrid", [], "effective_rank"),
@@ -68,15 +69,20 @@ def test_the_accelerator_command_says_when_there_is_none(monkeypatch):
         accelerator.main([])
 
 
-def test_the_accelerator_command_records_a_failure(monkeypatch, tmp_path):
+def test_the_accelerator_command_saves_each_part_and_a_failure(monkeypatch, tmp_path):
     (tmp_path / "test_two.py").write_text("def test_good(): pass\ndef test_bad(): 1/0")
     monkeypatch.setattr(accelerator, "TESTS", [tmp_path / "test_two.py"])
-    monkeypatch.setattr(accelerator, "run_step", lambda *_: [])
-    monkeypatch.setattr(accelerator, "run_search", lambda *_: {"holds": True})
-    with pytest.raises(SystemExit, match="failed"):
+    record, saved = tmp_path / "accelerator.json", []
+
+    def part(*_, **__):
+        saved.append(record.exists() and len(json.loads(record.read_text())["results"]))
+        return {"holds": True}
+
+    monkeypatch.setattr(accelerator, "_results", part)
+    with pytest.raises(SystemExit, match="does not hold"):
         accelerator.main(["--cpu", "--output", str(tmp_path)])
-    found = json.loads((tmp_path / "accelerator.json").read_text())
-    assert found["hardware"]["device"] == "cpu"
+    found = json.loads(record.read_text())
+    assert saved == [False, 2, 3, 4] and found["hardware"]["device"] == "cpu"
     assert found["results"]["tests"] == {
         "passed": False,
         "ran": 2,
@@ -84,18 +90,28 @@ def test_the_accelerator_command_records_a_failure(monkeypatch, tmp_path):
     }
 
 
-def test_the_accelerator_command_searches_in_the_devices_own_arithmetic(tmp_path):
-    flags = "--optimizers sgd --widths 64 --units own"
-    found = accelerator.run_search("cpu", flags, tmp_path)
-    assert [row["form"] for row in found["rows"]] == ["square", "tall", "complex"]
-    assert found["holds"] and 0 < found["worst"] <= 5e-6
-
-
-def test_the_accelerator_command_times_all_four(tmp_path):
-    sgd, muon = accelerator.run_step("cpu", ["8x4"], tmp_path)["rows"]
+def test_the_accelerator_command_records_from_a_plain_copy(tmp_path):
+    for name in ("stiefax", "benchmarks", "tests"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    code = """if True:
+        from benchmarks import accelerator
+        accelerator.TESTS, accelerator.CASES = ["tests/base/test_xla.py"], ["8x4"]
+        accelerator.SHORT_SEARCH = "--optimizers sgd --widths 64"
+        accelerator.main(["--cpu"])
+    """
+    python("-c", code, cwd=tmp_path)
+    found = json.loads((tmp_path / "benchmarks/results/accelerator.json").read_text())
+    assert found["commit"] is None
+    results = found["results"]
+    sgd, muon = results["step"]["rows"]
     assert {"stiefax", "stiefax_highest", "pogo_jit"} <= sgd.keys()
     assert {"stiefax", "stiefax_highest", "optax_muon"} <= muon.keys()
     assert sgd["stiefax"]["steps"] >= 10_000 and sgd["stiefax"]["error"] <= 5e-6
+    assert results["unblocked, with loops on the card"]["stiefax"]["not waiting"] > 0
+    forms = {row["form"] for row in results["search"]["rows"]}
+    assert {"square", "tall", "complex", "100x2"} <= forms
+    assert 0 < results["search"]["worst"] <= 5e-6
 
 
 def test_a_record_holds_versions_hardware_and_valid_json(tmp_path):
@@ -209,7 +225,26 @@ ENTRY %main (x: f32[8,4]) -> f32[2,2] {
   ROOT %gram = f32[2,2]{1,0} custom-call(%top, %top), custom_call_target="gemm"
 }
 """
-    assert dict(traffic.kernels(program)) == {"%top": 32 + 32, "%gram": 32 + 16}
+    assert dict(traffic.kernels(program, {})) == {"%top": 32 + 32, "%gram": 32 + 16}
+
+
+def test_a_loop_is_counted_as_often_as_it_runs():
+    program = """
+%test (t: f32[4]) -> pred[] {
+  %t = f32[4]{0} parameter(0)
+}
+%body (b: f32[4]) -> f32[4] {
+  %b = f32[4]{0} parameter(0)
+  ROOT %twice = f32[4]{0} add(%b, %b)
+}
+ENTRY %main (x: f32[4]) -> f32[4] {
+  %x = f32[4]{0} parameter(0)
+  %a = f32[4]{0} while(%x), condition=%test, body=%body, op_name="f/series/while"
+  %c = f32[4]{0} while(%a), condition=%test, body=%body, op_name="f/other/while"
+  %d = f32[4]{0} while(%c), condition=%test, body=%body, {"known_trip_count":{"n":"5"}}
+}
+"""
+    assert list(traffic.kernels(program, {"series": 2})) == [("%twice", 32)] * 7
 
 
 def test_planned_products_are_read_with_their_precision():

@@ -60,7 +60,10 @@ def test_a_run_goes_on_as_it_did(folder, name):
         saved = jax.device_get(restore(folder, storage)[name])
         found = released.advance(name, saved, released.STEPS)
         tolerance = 2**-7 if "half" in name else 5e-6
-        if "lbfgs" in name:
+        if "muon" in name:
+            # Its iteration has changed since, so the momentum is all that carries over.
+            assert_close(found["params"], released.muon_by_oracle(name, saved), 2e-5)
+        elif "lbfgs" in name:
             # The steps depend on the whole memory, whose unit is the solver's own.
             assert_close(found["params"], expected["params"], tolerance)
             assert_close(

@@ -172,3 +172,23 @@ def advance(name, run, first):
         gradients = _boxed(name, _tree(name, oracle.normal, seed))
         params, state = _STEPPERS[name](params, state, gradients)
     return {"params": params, "state": state}
+
+
+def muon_by_oracle(name, run):
+    """The parameters after `advance` from step `STEPS`, with Muon's dense formulas."""
+    decay, iterations = 0.8 if "block" in name else 0.95, 8 if "eight" in name else 3
+    params = dict(advance(name, run, STEPS)["params"])
+    stored = optax.tree.get(
+        run["state"], "momentum", filtering=lambda _, x: isinstance(x, dict)
+    )
+    for path in MASK:
+        momentum = stored[path]
+        point = run["params"][path].reshape(momentum.shape)
+        for index in range(STEPS, 2 * STEPS):
+            gradient = _tree(name, oracle.normal, index)[path].reshape(point.shape)
+            momentum = oracle.project(point, gradient + decay * momentum)
+            direction = oracle.muon(point, gradient + decay * momentum, iterations)
+            rate = 0.1 - 0.05 * index / 6 if name == "muon" else 0.05
+            point = oracle.retract(point, -rate * direction)
+        params[path] = point.reshape(params[path].shape)
+    return params

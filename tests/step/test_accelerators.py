@@ -74,7 +74,7 @@ def test_a_setting_that_would_lose_range_or_kind_is_not_followed(setting, dtype)
 @pytest.mark.slow
 def test_a_short_step_has_one_large_exact_product(tx, shape, fast):
     point, gradient = oracle.point(shape), oracle.normal(shape)
-    found = products.that_run(stepper(tx), point, tx.init(point), gradient)
+    found, _ = products.that_run(stepper(tx), point, tx.init(point), gradient)
     large = [x.is_exact for x in found if x.multiplications >= shape[0] * shape[1] ** 2]
     assert sorted(large) == [False] * fast + [True]
 

@@ -12,7 +12,7 @@ from tests.helpers import assert_close, noise, one_step, run, stepper
 
 @jax.jit
 def direction(point, gradient):
-    tx = stiefax.scale_by_tangent_muon(eps=0.0)
+    tx = stiefax.scale_by_tangent_muon(steps=8, eps=0.0)
     return tx.update(gradient, tx.init(point), point)[0]
 
 
@@ -78,7 +78,7 @@ def test_it_reaches_the_best_descent(shape, dtype):
 @pytest.mark.slow(keep=2)
 def test_a_run_follows_the_dense_formula(shape, nesterov, x64):
     point, momentum = oracle.point(shape, "complex128"), 0
-    tx = stiefax.cayley_muon(0.1, 0.8, nesterov)
+    tx = stiefax.cayley_muon(0.1, 0.8, nesterov, steps=8)
     step, state = jax.jit(stepper(tx)), tx.init(point)
     for seed in range(5):
         gradient = oracle.normal(shape, "complex128", seed)
@@ -89,6 +89,14 @@ def test_a_run_follows_the_dense_formula(shape, nesterov, x64):
         # The last quintic leaves singular values within 0.002 of 1.
         assert_close(point, expected, 0.1 * 0.002)
         assert_close(state[0].momentum, momentum, 1e-12)
+
+
+@pytest.mark.parametrize("shape", [(40, 6), (9, 6), (12, 12)], ids=str)
+def test_the_default_is_three_quintics_of_the_generator(shape):
+    point, gradient = oracle.point(shape), oracle.normal(shape)
+    tx = stiefax.scale_by_tangent_muon()
+    found, _ = tx.update(gradient, tx.init(point), point)
+    assert_close(found, oracle.muon(point, gradient, 3), 2e-4)
 
 
 @pytest.mark.parametrize("shape", [(40, 6), (12, 12)], ids=str)
@@ -126,7 +134,7 @@ def test_it_comes_to_rest_when_the_gradients_stop(shape):
 def test_a_nan_spoils_only_its_own_matrix():
     point, gradient = oracle.point((2, 12, 4)), oracle.normal((2, 12, 4))
     gradient[1, 0, 0] = np.nan
-    moved, _ = one_step(stiefax.cayley_muon(0.1), point, gradient)
+    moved, _ = one_step(stiefax.cayley_muon(0.1, steps=8), point, gradient)
     assert np.isnan(moved[1]).all()
     assert_close(
         moved[0],
