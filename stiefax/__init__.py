@@ -19,6 +19,7 @@ from stiefax._optim.blocks import (
 )
 from stiefax._optim.constrain import ConstrainState, constrain, orthonormalize
 from stiefax._optim.diagnostics import StepInfo, orthogonality_error, step_info, summary
+from stiefax._optim.landing import keep_orthonormal
 from stiefax._optim.optimizers import cayley_adam, cayley_muon, cayley_sgd
 from stiefax._optim.pipelines import on_manifold
 from stiefax._optim.states import (
@@ -53,6 +54,7 @@ __all__ = [
     "geometry",
     "gram_schmidt",
     "initializers",
+    "keep_orthonormal",
     "lipschitz",
     "minimize",
     "on_manifold",

@@ -15,6 +15,7 @@ from stiefax._base import linalg
 from stiefax._base.trees import PyTree
 from stiefax._layers import orthogonal, parameters, transposed, unitary
 from stiefax._layers.parameters import Parameter
+from stiefax._leaves.boxes import unbox_matrices
 
 __all__ = [
     "OrthogonalConv",
@@ -22,6 +23,7 @@ __all__ = [
     "OrthogonalDense",
     "OrthogonalExperts",
     "UnitaryCell",
+    "unbox_matrices",
 ]
 
 

@@ -216,7 +216,7 @@ def _matrices(leaf: Any, layout: LayoutLike) -> np.ndarray:
             "cannot be drawn. optax.apply_if_finite skips the steps that cause them."
         )
     values /= resolved.scale
-    return values.transpose(resolved.order).reshape(-1, *resolved.matrix_shape[-2:])
+    return resolved.arranged(values).reshape(-1, *resolved.matrix_shape[-2:])
 
 
 def _series(history: PyTree, field: str) -> dict[str, np.ndarray]:

@@ -1,5 +1,5 @@
-import collections
 import os
+import tempfile
 
 import jax
 import pytest
@@ -36,25 +36,32 @@ def _refuse_skip(config, report):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leaves out slow tests. `slow(keep=n)` keeps n evenly spaced cases of one."""
+    """Leaves out slow tests, but for the cases that `slow(keep=[...])` names."""
     named = config.args_source == pytest.Config.ArgsSource.ARGS
     if named or not config.getoption("--skip-slow"):
         return
-    cases = collections.defaultdict(list)
+    skipped, missing = set(), {}
     for item in items:
         if marker := item.get_closest_marker("slow"):
-            cases[item.nodeid.partition("[")[0], marker.kwargs.get("keep", 0)].append(
-                item
-            )
-    skipped = set()
-    for (_, keep), group in cases.items():
-        kept = {index * (len(group) - 1) // max(keep - 1, 1) for index in range(keep)}
-        skipped |= {item for index, item in enumerate(group) if index not in kept}
+            test, _, case = item.nodeid.removesuffix("]").partition("[")
+            wanted = missing.setdefault(test, set(marker.kwargs.get("keep", ())))
+            if case not in wanted:
+                skipped.add(item)
+            wanted.discard(case)
+    if unknown := {test: cases for test, cases in missing.items() if cases}:
+        raise pytest.UsageError(f"slow(keep=...) names no such cases: {unknown}")
     config.hook.pytest_deselected(items=list(skipped))
     items[:] = [item for item in items if item not in skipped]
 
 
 def pytest_configure(config):
+    # Many tests compile the same programs, so a run's processes share them on disk.
+    if not jax.config.jax_compilation_cache_dir:
+        folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+        jax.config.update("jax_compilation_cache_dir", folder.name)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # Compiling takes nine tenths of a small test's time.
     if config.getoption("--quick-compile"):
         flags = ["backend_optimization_level=0", "cpu_parallel_codegen_split_count=1"]

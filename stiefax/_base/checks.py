@@ -48,19 +48,20 @@ def learning_rate(value: object) -> None:
 
 
 def iterations(value: object, name: str = "iterations") -> None:
-    def is_count(count: object) -> bool:
+    def is_whole(count: object) -> bool:
         return isinstance(count, numbers.Integral) and int(count) >= 0
 
-    number(name, value, is_count, "a whole number of at least 0")
+    number(name, value, is_whole, "a whole number of at least 0")
+
+
+def is_count(value: object) -> bool:
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return is_whole and value >= 1  # type: ignore[operator]
 
 
 def count(name: str, value: object) -> None:
     """Checks a number that sets an array's shape, and so cannot be traced."""
-    if (
-        not isinstance(value, numbers.Integral)
-        or isinstance(value, bool)
-        or int(value) < 1
-    ):
+    if not is_count(value):
         raise ValueError(
             f"{name}={value!r} is not allowed. Give a whole number of at least 1; "
             "under optax.inject_hyperparams, name it in static_args."
@@ -84,11 +85,8 @@ def momentum(name: str, value: object, nesterov: object) -> None:
 
 
 def muon(decay: object, nesterov: object, steps: object, eps: object) -> None:
-    def is_positive_count(count: object) -> bool:
-        return isinstance(count, numbers.Integral) and int(count) >= 1
-
     momentum("momentum", decay, nesterov)
-    number("steps", steps, is_positive_count, "a whole number of at least 1")
+    number("steps", steps, is_count, "a whole number of at least 1")
     number("eps", eps, lambda eps: eps >= 0, "a number of at least 0")
 
 

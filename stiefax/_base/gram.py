@@ -6,7 +6,6 @@ biased. A correction based on it would move X to where the biased product equals
 which is off the manifold.
 """
 
-import functools
 import math
 
 import jax
@@ -14,14 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from stiefax._base import linalg
+from stiefax._base import linalg, sums
 from stiefax._base.linalg import inner, sym
 
 # A plain sum of this many float32 terms is accurate to 32·2⁻²⁴ = 2e-6 at worst, which
 # is within the promised 5e-6.
 _SHORT_SUM = 32
-# Rows that are summed plainly before the sum becomes exact. That errs by 4e-7 at worst.
-_PLAIN_ROWS = 8
 # The mean term that the dither adds to the product, in machine epsilons. Its terms
 # then range over dozens of a running sum's roundings, so they round both ways.
 _DITHER_EPSILONS = 24
@@ -50,14 +47,14 @@ def error(matrix: Array) -> Array:
         return plain_error(matrix)
     down, across = _dither(matrix)
     dithered = matrix + down * across
-    along = _sum_of_rows(down * dithered) - across / 2
+    along = sums.accurate_total(down * dithered, -2) - across / 2
     added = linalg.adjoint(along) * across + linalg.adjoint(across) * along
     # On the diagonal a running sum nears 1, where each term would add a whole rounding.
-    squares = _sum_of_rows(linalg.squared(dithered)).astype(matrix.dtype)
+    squares = sums.accurate_total(linalg.squared(dithered), -2).astype(matrix.dtype)
     # Two blocks can each hold half of such a run. A block's result has p×p entries, so
     # a very wide matrix needs longer ones.
     block = max(_LONGEST_RUN, matrix.shape[-1]) // 2
-    product = inner(dithered, dithered, add=_sum_in_any_order, longest=block)
+    product = inner(dithered, dithered, add=sums.in_any_order, longest=block)
     return jnp.where(linalg.identity_like(matrix) != 0, squares - 1, product) - added
 
 
@@ -82,22 +79,6 @@ def _direction(count: int, is_complex: bool = False) -> np.ndarray:
     return (1 + magnitudes) * phases / np.linalg.norm(1 + magnitudes)
 
 
-def _sum_of_rows(terms: Array) -> Array:
-    rows = jnp.unstack(linalg.in_blocks(terms, _PLAIN_ROWS), axis=-2)
-    blocks = functools.reduce(jnp.add, rows)
-    return jnp.sum(_sum_in_any_order(blocks, axis=-2), axis=-2, keepdims=True)
-
-
-def _sum_in_any_order(terms: Array, axis: int) -> Array:
-    """A sum with one rounding, while its partial sums stay below 4.
-
-    Multiples of the grid add up exactly, and what is left of each term is too small for
-    its rounding to matter.
-    """
-    coarse = _round(terms, 2 * linalg.epsilon(terms))
-    return jnp.sum(coarse, axis) + jnp.sum(terms - coarse, axis)
-
-
 def fine_error(matrix: Array) -> Array:
     """XᴴX − I to well below machine epsilon near the manifold, in four n·p² products.
 
@@ -105,16 +86,12 @@ def fine_error(matrix: Array) -> Array:
     that their products are exact, and the third is too small for its error to matter.
     """
     grid = 2.0 ** -(jnp.finfo(matrix.dtype).nmant // 2)
-    first = _round(matrix, grid)
+    first = sums.to_grid(matrix, grid)
     longest_rest = min(1, grid * 2 ** math.ceil(math.log2(matrix.shape[-2]) / 2))
-    second = _round(matrix - first, grid * longest_rest)
+    second = sums.to_grid(matrix - first, grid * longest_rest)
     return (
         (inner(first, first) - linalg.identity_like(matrix))
         + 2 * sym(inner(first, second))
         + inner(second, second)
         + sym(inner(matrix + first + second, matrix - first - second))
     )
-
-
-def _round(values: Array, grid: float) -> Array:
-    return jnp.round(values / grid) * grid

@@ -108,7 +108,7 @@ def inner(
         return xla.inner(
             plain, functools.partial(matmul, precision=precision), left, right
         )
-    shard = rows // _shards(left)
+    shard = rows // shards(left)
     fewest = math.ceil(shard / longest)
     # Blocks that divide the rows need no padded copy.
     count = next((x for x in range(fewest, 2 * fewest) if shard % x == 0), fewest)
@@ -117,20 +117,22 @@ def inner(
     return jnp.sum((add or jnp.sum)(blocks, -3), axis=-3)
 
 
-def _shards(matrix: Array) -> int:
-    """A multiple of any number of shards into which its mesh can split the rows."""
-    return math.gcd(matrix.shape[-2], xla.device_count(matrix))
+def shards(array: Array, axis: int = -2) -> int:
+    """A multiple of any number of shards into which its mesh can split this axis."""
+    return math.gcd(array.shape[axis], xla.device_count(array))
 
 
-def in_blocks(matrix: Array, block: int) -> Array:
-    """Splits the rows into (shards, blocks, block), so that no block spans two devices.
+def in_blocks(array: Array, block: int, axis: int = -2) -> Array:
+    """Splits an axis into (shards, blocks, block), so that no block spans two devices.
 
-    Rows of zeros fill each shard's last block.
+    Zeros fill each shard's last block.
     """
-    *batch, _, columns = matrix.shape
-    shards = matrix.reshape(*batch, _shards(matrix), -1, columns)
-    padding = [(0, 0)] * (len(batch) + 1) + [(0, -shards.shape[-2] % block), (0, 0)]
-    return jnp.pad(shards, padding).reshape(*shards.shape[:-2], -1, block, columns)
+    axis, count = axis % array.ndim, shards(array, axis)
+    before, after = array.shape[:axis], array.shape[axis + 1 :]
+    padding = [(0, 0)] * (array.ndim + 1)
+    padding[axis + 1] = 0, -(array.shape[axis] // count) % block
+    padded = jnp.pad(array.reshape(*before, count, -1, *after), padding)
+    return padded.reshape(*before, count, -1, block, *after)
 
 
 def identity_like(matrix: Array) -> Array:
@@ -154,6 +156,9 @@ def squared(values: Array) -> Array:
 
 
 def squared_norm(matrix: Array) -> Array:
+    """Of each matrix, or of one vector."""
+    if matrix.ndim == 1:
+        return jnp.sum(squared(matrix))
     return xla.reduce_entries(jnp.add, squared(matrix))
 
 
@@ -174,6 +179,10 @@ def largest_entry(*matrices: Array) -> Array:
     largest = functools.reduce(
         jnp.maximum, (xla.reduce_entries(jnp.maximum, each) for each in magnitudes)
     )
+    return safe_divisor(largest)
+
+
+def safe_divisor(largest: Array) -> Array:
     tiny = jnp.finfo(largest.dtype).tiny
     return jnp.where(largest == 0, 1, jnp.clip(largest, tiny, 1 / tiny))
 

@@ -17,7 +17,7 @@ PyTree = Any
 UNLIKE_PARAMS = 0
 
 
-def _is_box(node: object) -> bool:
+def is_box(node: object) -> bool:
     if isinstance(node, dict | list | tuple | jax.Array):
         return False
     children, _ = jax.tree.flatten_with_path(node, lambda child: child is not node)
@@ -27,7 +27,7 @@ def _is_box(node: object) -> bool:
 
 
 def _unboxed(node: object) -> Any:
-    return jax.tree.leaves(node)[0] if _is_box(node) else node
+    return jax.tree.leaves(node)[0] if is_box(node) else node
 
 
 def joined(path: jax.tree_util.KeyPath) -> str:
@@ -54,7 +54,7 @@ def is_probe(params: PyTree) -> bool:
 def subtrees(tree: PyTree) -> dict[str, set[str]]:
     """For the path of each node, those of the childless nodes at or below it."""
     nodes, _ = jax.tree.flatten_with_path(
-        tree, lambda node: is_childless(node) or _is_box(node)
+        tree, lambda node: is_childless(node) or is_box(node)
     )
     below = collections.defaultdict(set)
     for path, _ in nodes:
@@ -68,7 +68,7 @@ def by_path(
 ) -> dict[str, Any]:
     """The leaves by their `/`-joined paths."""
     nodes, _ = jax.tree.flatten_with_path(
-        tree, lambda node: (is_leaf is not None and is_leaf(node)) or _is_box(node)
+        tree, lambda node: (is_leaf is not None and is_leaf(node)) or is_box(node)
     )
     leaves: dict[str, Any] = {}
     for path, node in nodes:
@@ -94,15 +94,15 @@ def rebuild(like: PyTree, values: Mapping[str, Any], *, missing: Any = None) -> 
         if key not in values:
             return missing
         value = values[key]
-        if _is_box(node) and _shape(value) == _shape(_unboxed(node)):
+        if is_box(node) and _shape(value) == _shape(_unboxed(node)):
             return jax.tree.unflatten(jax.tree.structure(node), [value])
         return value
 
-    return jax.tree.map_with_path(replace, like, is_leaf=_is_box)
+    return jax.tree.map_with_path(replace, like, is_leaf=is_box)
 
 
 def unbox(tree: PyTree) -> PyTree:
-    return jax.tree.map(_unboxed, tree, is_leaf=_is_box)
+    return jax.tree.map(_unboxed, tree, is_leaf=is_box)
 
 
 def _shape(leaf: object) -> tuple[int, ...] | None:

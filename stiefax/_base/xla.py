@@ -87,6 +87,15 @@ def computed_once(value: Array) -> Array:
     return jax.lax.optimization_barrier(value)
 
 
+def kept_apart(value: Array) -> Array:
+    """Keeps a CPU's reduction from absorbing the entrywise code around a value.
+
+    That code would run slowly there, and each of its operands would be copied. The CPU
+    ignores barriers, but its reductions cannot absorb a choice.
+    """
+    return jnp.where(jnp.isnan(value), jnp.nan, value)
+
+
 def runtime_index(index: int) -> Array:
     """An integer whose value XLA does not know when it compiles.
 
@@ -137,11 +146,14 @@ def unstack(stack: Array, axis: int) -> tuple[Array, ...]:
     for each slice. A branch keeps them apart in the derivatives too.
     """
     plain = functools.partial(jnp.unstack, axis=axis)
+    return unfused(stack.shape[axis] > _FEW_SLICES, plain, stack)
 
-    def in_branch(stack: Array) -> PyTree:
-        return after_branch(None, plain, stack)[1]
 
-    return on_cpu(stack.shape[axis] > _FEW_SLICES, in_branch, plain, stack)
+def unfused(worthwhile: bool, function: Callable[[Array], Any], array: Array) -> Any:
+    """`function(array)`, which a CPU then finishes before any code that reads it."""
+    return on_cpu(
+        worthwhile, lambda x: after_branch(None, function, x)[1], function, array
+    )
 
 
 def sharded_like(value: Array, like: Array, runtime_false: Array) -> Array:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from stiefax._base import checks, leaf_checks, linalg, trees
+from stiefax._base import checks, leaf_checks, linalg, trees, xla
 from stiefax._leaves import meshes
 
 Axes = tuple[int, ...]
@@ -26,12 +26,15 @@ class Layout:
     orthonormal rows.
 
     Attributes:
-      columns: the axis or axes that are merged into the columns.
+      columns: the axis or axes that are merged into the columns. With `()`, each
+        entry of the batch is a vector, whose length is `scale`.
       batch: the axis or axes along which the matrices are independent.
       scale: the leaf is this number times orthonormal matrices. `"rms"` stands for
         √(columns/rows), with which a layer's output has at most its input's RMS.
       determinant: `1` asks for rotations, which are real and square. `orthonormalize`,
         the initialisers and `minimize` then give that sign, and the optimisers keep it.
+      blocks: cuts the columns into this many equal consecutive blocks, each of which
+        is a matrix of its own, as the parts of a fused query, key and value are.
 
     Examples:
       >>> import jax.numpy as jnp, stiefax
@@ -45,9 +48,14 @@ class Layout:
     batch: int | Sequence[int] = ()
     scale: float | Literal["rms"] = 1.0
     determinant: Literal[1] | None = None
+    blocks: int = 1
 
     def __post_init__(self) -> None:
         checks.scale(self.scale)
+        if not checks.is_count(self.blocks):
+            raise ValueError(
+                f"Layout got blocks={self.blocks!r}. Give a whole number of at least 1."
+            )
         if self.determinant not in (None, 1):
             raise ValueError(
                 f"Layout got determinant={self.determinant!r}. Give 1 for rotations, "
@@ -85,6 +93,7 @@ class ResolvedLayout(NamedTuple):
     columns: Axes
     scale: float = 1.0
     is_rotation: bool = False
+    blocks: int = 1
 
     @property
     def order(self) -> Axes:
@@ -92,14 +101,21 @@ class ResolvedLayout(NamedTuple):
 
     @property
     def groups(self) -> tuple[Axes, ...]:
-        """The leaf's axes that make up each axis of the matrices."""
-        return (*((axis,) for axis in self.batch), self.rows, self.columns)
+        """The leaf's axes that make up each axis of the matrices.
+
+        The blocks are the batch's last axis, which has none of the leaf's to itself.
+        """
+        blocks = [()] * (self.blocks > 1)
+        return (*((axis,) for axis in self.batch), *blocks, self.rows, self.columns)
 
     @property
     def matrix_shape(self) -> Axes:
-        return tuple(
+        *batch, rows, columns = (
             math.prod(self.shape[axis] for axis in group) for group in self.groups
         )
+        if self.blocks > 1:
+            batch[-1] = self.blocks
+        return *batch, rows, columns // self.blocks
 
     @property
     def signature(self) -> str:
@@ -108,14 +124,28 @@ class ResolvedLayout(NamedTuple):
             f"{name}={','.join(map(str, getattr(self, name)))}"
             for name in ("batch", "rows", "columns")
         )
-        return axes if self.scale == 1 else f"{axes} scale={self.scale:.7g}"
+        scale = f" scale={self.scale:.7g}" * (self.scale != 1)
+        return axes + scale + f" blocks={self.blocks}" * (self.blocks > 1)
 
     @property
     def constructor(self) -> str:
         """The call of `Layout` that gives this, for error messages."""
+        return self._call(self.columns or "()")
+
+    @property
+    def stored_constructor(self) -> str:
+        """The form that a stored `Solution` holds, which omits empty columns."""
+        return self._call(self.columns)
+
+    def _call(self, columns: Axes | str) -> str:
         scale = "" if self.scale == 1 else f"{self.scale:.7g}"
-        given = {"columns": self.columns, "batch": self.batch, "scale": scale}
+        given: dict[str, Any] = {
+            "columns": columns,
+            "batch": self.batch,
+            "scale": scale,
+        }
         given["determinant"] = "1" * self.is_rotation
+        given["blocks"] = self.blocks > 1 and self.blocks
         arguments = (f"{name}={value}" for name, value in given.items() if value)
         return f"Layout({', '.join(arguments)})"
 
@@ -145,14 +175,23 @@ class ResolvedLayout(NamedTuple):
         )
         return (self.scale * linalg.widen(change) - lost).astype(change.dtype)
 
+    def arranged(self, leaf: Any) -> Any:
+        """The matrices of a JAX or a NumPy array, with no regard for sharding."""
+        if self.blocks == 1:
+            return leaf.transpose(self.order).reshape(self.matrix_shape)
+        *batch, blocks, rows, columns = self.matrix_shape
+        cut = leaf.transpose(self.order).reshape(*batch, rows, blocks, columns)
+        return cut.swapaxes(-3, -2)
+
     def to_matrices(self, leaf: Array) -> Array:
         if self._is_plain():
             return leaf
         spec = meshes.explicit_spec(leaf) or (None,) * len(self.shape)
-        merged = tuple(
-            meshes.merge(spec[axis] for axis in group) for group in self.groups
-        )
-        return _to_matrices(leaf, self, merged)
+        merged = [meshes.merge(spec[axis] for axis in group) for group in self.groups]
+        if self.matrix_shape[-1] % meshes.shards(leaf, merged[-1]):
+            # A block may have too few columns to be sharded as all of them were.
+            merged[-1] = None
+        return _to_matrices(leaf, self, tuple(merged))
 
     def to_leaf(self, matrices: Array, like: Array | None = None) -> Array:
         """The inverse of `to_matrices`, sharded as `like` is."""
@@ -167,8 +206,10 @@ class ResolvedLayout(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _to_matrices(leaf: Array, layout: ResolvedLayout, spec: meshes.Spec) -> Array:
+    # The step of unit vectors reads them several times, and would transpose each time.
+    is_transposed = not layout.columns and layout.order != tuple(range(leaf.ndim))
     return meshes.with_auto_axes(
-        lambda leaf: leaf.transpose(layout.order).reshape(layout.matrix_shape),
+        functools.partial(xla.unfused, is_transposed, layout.arranged),
         lambda _: PartitionSpec(*spec),
         leaf,
     )
@@ -178,8 +219,13 @@ def _to_matrices(leaf: Array, layout: ResolvedLayout, spec: meshes.Spec) -> Arra
 def _to_leaf(matrices: Array, layout: ResolvedLayout, spec: meshes.Spec) -> Array:
     unmerged = [layout.shape[axis] for axis in layout.order]
     back = [layout.order.index(axis) for axis in range(len(layout.shape))]
+
+    def restored(matrices: Array) -> Array:
+        joined = matrices.swapaxes(-3, -2) if layout.blocks > 1 else matrices
+        return joined.reshape(unmerged).transpose(back)
+
     return meshes.with_auto_axes(
-        lambda matrices: matrices.reshape(unmerged).transpose(back),
+        restored,
         lambda _: PartitionSpec(*spec),
         matrices,
     )
@@ -194,8 +240,8 @@ def is_layout(value: object) -> bool:
 def names_by_signature(leaf: Any) -> dict[str, str]:
     """The named layouts that fit a leaf, as a user would write each, by signature."""
     rank = jnp.ndim(leaf)
-    names: list[Any] = [*VECTOR_NAMES * (rank > 0), *MATRIX_NAMES * (rank > 1)]
-    names += [True] * (rank == 2)
+    names: list[Any] = [*VECTOR_NAMES[: 1 if rank > 2 else None] * (rank > 0)]
+    names += [*MATRIX_NAMES * (rank > 1), *[True] * (rank == 2)]
     like = jax.ShapeDtypeStruct((1,) * rank, jnp.float32)
     return {
         resolve("", like, name).signature: repr(name).replace("'", '"')
@@ -209,30 +255,43 @@ def require_layout(value: object) -> None:
         raise ValueError(f"layout={value!r} is not a layout. Use {CHOICES}.")
 
 
+def _readings(layout: LayoutLike, rank: int) -> dict[str, LayoutLike]:
+    """What a layout for two axes could mean for more, as a user would write each."""
+    stack = tuple(range(rank - 2))
+    if layout is True:
+        # A kernel that was scanned over layers has its heads last or first.
+        return {'"conv"': "conv", '"stack"': "stack"} | {
+            f"stiefax.Layout(batch=0, columns={last})": Layout(last, batch=0)
+            for last in ((-2, -1), -1)
+            if rank > 3
+        }
+    own, alone = (rank - 2, 0) if layout == "unit_rows" else (rank - 1, rank - 1)
+    return {
+        f"stiefax.Layout(batch={batch}, columns=())": Layout((), batch)
+        for batch in ((*stack, own), alone)
+    }
+
+
 def resolve(path: str, leaf: Any, layout: LayoutLike) -> ResolvedLayout:
     """Applies a layout to a leaf, or says why it does not fit."""
-    leaf_checks.matrix_leaf(path, leaf, least_rank=1 if layout in VECTOR_NAMES else 2)
+    is_vector = layout in VECTOR_NAMES or getattr(layout, "columns", None) == ()
+    leaf_checks.matrix_leaf(path, leaf, least_rank=1 if is_vector else 2)
     rank = len(leaf.shape)
+    if rank > 2 and layout in (True, "unit_columns", "unit_rows"):
+        offers = ", ".join(
+            f"{written} for {resolve(path, leaf, reading).describe()}"
+            for written, reading in _readings(layout, rank).items()
+        )
+        kind = "unit vectors" if is_vector else "a matrix"
+        raise ValueError(
+            f"{trees.describe(path, leaf)}, which can be read as {kind} in more "
+            f"than one way. Give it a layout: {offers}, or another stiefax.Layout."
+        )
     if layout in VECTOR_NAMES:
         axes = tuple(range(rank))
         batch = {"sphere": (), "unit_columns": axes[-1:], "unit_rows": axes[:1]}[layout]  # type: ignore[index]
         rows = tuple(axis for axis in axes if axis not in batch)
         return ResolvedLayout(tuple(leaf.shape), batch, rows, columns=())
-    if layout is True and rank > 2:
-        readings: dict[str, LayoutLike] = {'"conv"': "conv", '"stack"': "stack"}
-        if rank > 3:
-            # A kernel that was scanned over layers, with its heads last or first.
-            for last in ((-2, -1), -1):
-                written = f"stiefax.Layout(batch=0, columns={last})"
-                readings[written] = Layout(batch=0, columns=last)
-        offers = ", ".join(
-            f"{written} for {resolve(path, leaf, reading).describe()}"
-            for written, reading in readings.items()
-        )
-        raise ValueError(
-            f"{trees.describe(path, leaf)}, which can be read as a matrix in more "
-            f"than one way. Give it a layout: {offers}, or another stiefax.Layout."
-        )
     if not isinstance(layout, Layout):
         layout = Layout(batch=range(rank - 2) if layout == "stack" else ())
 
@@ -242,14 +301,20 @@ def resolve(path: str, leaf: Any, layout: LayoutLike) -> ResolvedLayout:
         problem = f"names an axis that it lacks. Use axes from {-rank} to {rank - 1}"
     elif len(named) < len(columns + batch):
         problem = "names an axis twice. Name each axis once"
-    elif not columns or len(named) == rank:
-        problem = "leaves no columns or no rows. Keep at least one axis for each"
+    elif len(named) == rank:
+        problem = "leaves no rows. Keep at least one axis for them"
+    elif (count := math.prod(leaf.shape[axis] for axis in columns)) % layout.blocks:
+        problem = (
+            f"cannot cut {count} columns into {layout.blocks} equal blocks. Name the "
+            "fused axis in columns, or keep parts of unequal widths in separate leaves"
+        )
     else:
         resolved = ResolvedLayout(
             shape=tuple(leaf.shape),
             batch=tuple(axis % rank for axis in batch),
             rows=tuple(axis for axis in range(rank) if axis not in named),
             columns=tuple(axis % rank for axis in columns),
+            blocks=int(layout.blocks),
         )
         height, width = resolved.matrix_shape[-2:]
         scale = math.sqrt(width / height) if layout.scale == "rms" else layout.scale

@@ -1,6 +1,7 @@
 """Reads and sets the shardings of arrays, on explicit meshes and in `shard_map`."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -118,6 +119,12 @@ def require_whole_matrices(path: str, matrices: Array, per_matrix: Any = None) -
 def merge(entries: Iterable[Any]) -> tuple[str, ...] | None:
     """The entry of a spec for an axis that is merged from several."""
     return tuple(jax.tree.leaves(list(entries))) or None
+
+
+def shards(array: Array, entry: tuple[str, ...] | None) -> int:
+    """Into how many parts this entry of a spec cuts an axis, on the array's mesh."""
+    mesh = jax.typeof(array).sharding.mesh
+    return math.prod(mesh.shape[axis] for axis in entry or ())
 
 
 def placed_like(value: Array, like: Array) -> Array:

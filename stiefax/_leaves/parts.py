@@ -123,14 +123,18 @@ def selection(params: PyTree, resolved: ResolvedLayouts) -> PyTree:
     return trees.rebuild(params, signatures)
 
 
+def signatures(selection: PyTree) -> dict[str, str]:
+    """Reads back what `selection` recorded, by path."""
+    paths = trees.by_path(selection, trees.is_placeholder)
+    keys = (path.rpartition("/") for path in paths)
+    return {path: key for path, _, key in keys if key.startswith("batch=")}
+
+
 def check_selection(
     selection: PyTree, resolved: ResolvedLayouts, params: PyTree
 ) -> None:
     """Refuses a state that was made for other layouts."""
-    keys = (
-        path.rpartition("/") for path in trees.by_path(selection, trees.is_placeholder)
-    )
-    old = {path: key for path, _, key in keys if key.startswith("batch=")}
+    old = signatures(selection)
     new = {path: layout.signature for path, layout in resolved.items()}
     if old == new:
         return

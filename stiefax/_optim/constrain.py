@@ -8,10 +8,10 @@ from jax import Array
 
 from stiefax._base import checks, leaf_checks, linalg, trees
 from stiefax._base.trees import PyTree
-from stiefax._leaves import leafwise, masks, meshes, parts
+from stiefax._leaves import boxes, leafwise, masks, meshes, parts
 from stiefax._leaves.layouts import ResolvedLayout
 from stiefax._leaves.masks import Mask
-from stiefax._optim import composition
+from stiefax._optim import composition, landing
 from stiefax._step import orthogonalize
 
 
@@ -35,8 +35,9 @@ def constrain(
     The others reach both optimisers as they are.
 
     Args:
-      stiefel: an optimiser that ends in a retraction, such as `cayley_sgd`. Any other
-        is refused by `init`.
+      stiefel: an optimiser with a retraction, such as `cayley_sgd`. Unless its state
+        shows that the retraction comes last, its updates are landed as
+        `keep_orthonormal` lands them.
       other: any Optax optimiser, or another `constrain`.
       mask: a glob over `/`-joined paths, a list of globs, a dict from glob to
         layout, a pytree (or prefix tree) of layouts, or a function from the
@@ -61,9 +62,12 @@ def constrain(
         resolved = masks.resolve(mask, params) if jax.tree.leaves(params) else {}
         selected, rest = parts.split(params, resolved, parts.POINTS)
         parts.check_rotations(selected, resolved)
-        stiefel_state = on_selected.init(selected)
+        stiefel_state = on_selected.init(boxes.named(selected, params, resolved))
         if resolved:
-            composition.require_final_retraction(stiefel_state, next(iter(resolved)))
+            composition.require_retraction(stiefel_state, next(iter(resolved)))
+        leaves = trees.by_path(selected).items()
+        if halves := [path for path, leaf in leaves if linalg.is_half(leaf.dtype)]:
+            composition.require_nothing_after_retraction(stiefel_state, halves[0])
         selection = parts.selection(params, resolved)
         return ConstrainState(stiefel_state, on_rest.init(rest), selection)
 
@@ -80,9 +84,16 @@ def constrain(
         gradients = trees.rebuild(updates, trees.by_path(updates) | widened)
         selected, rest = parts.split(gradients, resolved, parts.GRADIENTS)
         for_selected, for_rest = parts.split_arguments(extra_args, params, resolved)
+        bare = boxes.unbox_matrices(state.stiefel)
         selected, stiefel_state = on_selected.update(
-            selected, state.stiefel, selected_params, **for_selected
+            selected, bare, selected_params, **for_selected
         )
+        held = composition.retracted_last(stiefel_state)
+        stiefel_state = boxes.boxed_like(stiefel_state, state.stiefel)
+        if unheld := {x: y for x, y in resolved.items() if x not in held}:
+            landed = landing.landed(selected_params, selected, unheld)
+            landed = leafwise.as_updates(landed, selected, selected_params)
+            selected = trees.by_path(selected) | trees.by_path(landed)
         rest, other_state = on_rest.update(rest, state.other, rest_params, **for_rest)
         changes = parts.leaf_updates(params, resolved, selected) | trees.by_path(rest)
         if widened:

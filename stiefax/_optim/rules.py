@@ -17,7 +17,8 @@ from stiefax._base.matrix_units import Precision
 from stiefax._leaves.roles import Role
 from stiefax._optim.states import ScaleByTangentAdamState, TangentMomentumState
 from stiefax._step import muon
-from stiefax._step.tangent import Metric, Tangent, decompose, transported
+from stiefax._step.sphere import Units
+from stiefax._step.tangent import Metric, Point, Tangent, decompose, transported
 
 # The distance from X to −X. No step between two points of the manifold is longer, so a
 # longer normal component cannot come from an optimiser that aims at one.
@@ -41,7 +42,7 @@ class Proposal(NamedTuple):
 
 
 class Rule(Protocol):
-    """A named tuple of hyperparameters, which is called on a batch of tall matrices."""
+    """A named tuple of hyperparameters, which is called on a `Point`."""
 
     @property
     def roles(self) -> optax.OptState:
@@ -49,7 +50,7 @@ class Rule(Protocol):
 
     def __call__(
         self,
-        point: Array,
+        point: Point,
         gradient: Array,
         state: optax.OptState,
         count: Any,
@@ -69,7 +70,7 @@ class Projection(NamedTuple):
         return optax.EmptyState()
 
     def __call__(
-        self, point: Array, gradient: Array, state: optax.OptState, _: object
+        self, point: Point, gradient: Array, state: optax.OptState, _: object
     ) -> Proposal:
         return Proposal(decompose(point, gradient, self.metric, self.precision), state)
 
@@ -87,7 +88,7 @@ class Momentum(NamedTuple):
         return TangentMomentumState(momentum=Role.MATRIX)
 
     def __call__(
-        self, point: Array, gradient: Array, state: optax.OptState, _: object
+        self, point: Point, gradient: Array, state: optax.OptState, _: object
     ) -> Proposal:
         # In the Euclidean metric, the projection of the sum covers the gradient too.
         if self.metric == "canonical":
@@ -116,8 +117,9 @@ class Muon(NamedTuple):
         return TangentMomentumState(momentum=Role.MATRIX)
 
     def __call__(
-        self, point: Array, gradient: Array, state: optax.OptState, _: object
+        self, point: Point, gradient: Array, state: optax.OptState, _: object
     ) -> Proposal:
+        assert not isinstance(point, Units), "The iteration needs matrices."
         accumulate = Momentum(self.decay, self.nesterov, self.precision)
         rest, stretches = muon.without_stretches(point, gradient)
         momentum, state, *_ = accumulate(point, rest, state, None)
@@ -141,7 +143,7 @@ class Adam(NamedTuple):
         return ScaleByTangentAdamState(Role.STEP_COUNT, mu=Role.MATRIX, nu=Role.NUMBER)  # type: ignore[arg-type]
 
     def __call__(
-        self, point: Array, gradient: Array, state: optax.OptState, count: Array
+        self, point: Point, gradient: Array, state: optax.OptState, count: Array
     ) -> Proposal:
         mean, factor, second = self.accumulate(gradient, state.mu, state.nu, count)
         tangent = decompose(point, mean, precision=self.precision)
@@ -184,16 +186,22 @@ class GivenStep(NamedTuple):
         return optax.EmptyState()
 
     def __call__(
-        self, point: Array, step: Array, state: optax.OptState, _: object
+        self, point: Point, step: Array, state: optax.OptState, _: object
     ) -> Proposal:
         tangent = decompose(point, step, precision=self.precision)
+        if isinstance(point, Units):
+            return Proposal(tangent, state, *self.shortening(jnp.abs(tangent.normal)))
         if linalg.is_square(point) or self.max_step is None:
             return Proposal(tangent, state)
         largest = linalg.largest_entry(tangent.normal)
         normal = scale(1 / largest, tangent.normal)
         squared_size = linalg.norm(matmul(normal, normal, self.precision))
         size = largest * linalg.safe_sqrt(squared_size)
-        cap = linalg.real_scalar(self.max_step, point)
+        return Proposal(tangent, state, *self.shortening(size))
+
+    def shortening(self, normal: Array) -> tuple[Array, Array]:
+        """The factor for a step with such a normal part, and whether it is below 1."""
+        assert self.max_step is not None
+        cap = linalg.real_scalar(self.max_step, normal)
         longest = _LONGEST_NORMAL * jnp.maximum(cap, 1)
-        factor = longest / jnp.maximum(size, longest)
-        return Proposal(tangent, state, factor, shortened=size > longest)
+        return longest / jnp.maximum(normal, longest), normal > longest

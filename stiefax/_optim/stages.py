@@ -1,7 +1,6 @@
-"""The two passes over a tree: to a rule's directions, or on through a retraction."""
+"""A rule's pass over a tree: to its directions, or on through a retraction."""
 
 import chex
-import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import ArrayLike
@@ -9,62 +8,38 @@ from jax.typing import ArrayLike
 from stiefax._base import gram, linalg
 from stiefax._base.trees import PyTree
 from stiefax._leaves import fields, half, leafwise
-from stiefax._leaves.leafwise import Leaves
-from stiefax._optim.rules import Proposal, Rule
-from stiefax._optim.states import RETRACTION_ROLES, CayleyRetractionState
+from stiefax._optim import unit_vectors
+from stiefax._optim.rules import Muon, Proposal, Rule
+from stiefax._optim.states import RETRACTION_ROLES, CayleyRetractionState, after_step
 from stiefax._step import repair
 from stiefax._step.retraction import Retraction, Start
 
 
 def directions(
-    rule: Rule,
-    gradients: PyTree,
-    state: optax.OptState,
-    params: PyTree,
-    retraction: Retraction | None = None,
-    retraction_state: CayleyRetractionState | None = None,
-) -> tuple[Leaves, optax.OptState, dict[str, Start]]:
-    """Applies a rule at the points on the manifold that the leaves stand for.
-
-    Given a retraction and its state, those are the very points that it will step from.
-
-    Returns:
-      The directions by path, in at least single precision; the rule's next state; and
-      the points, for `updates`.
-    """
+    rule: Rule, gradients: PyTree, state: optax.OptState, params: PyTree
+) -> tuple[PyTree, optax.OptState]:
+    """Applies a rule at the points on the manifold that the leaves stand for."""
     points, given = leafwise.points_and_gradients(params, gradients)
     results = leafwise.map_matrices(
         _direction_of_leaf,
         points,
         given,
         fields.by_leaf(rule.roles, state, points),
-        dict.fromkeys(points)
-        if retraction_state is None
-        else fields.by_leaf(RETRACTION_ROLES, retraction_state, points),
         rule=rule,
         count=fields.next_count(rule.roles, state),
-        retraction=retraction,
     )
-    found, new_state, starts = leafwise.unzip(results, 3)
-    return found, fields.joined(rule.roles, state, new_state), starts
+    found, new_state = leafwise.unzip(results, 2)
+    state = fields.joined(rule.roles, state, new_state)
+    return leafwise.as_updates(found, gradients, params), state
 
 
 def _direction_of_leaf(
-    leaf: Array,
-    gradient: Array,
-    state: optax.OptState,
-    retraction_state: CayleyRetractionState,
-    rule: Rule,
-    count: Array | None,
-    retraction: Retraction | None,
-) -> tuple[Array, optax.OptState, Start]:
-    if retraction is None:
-        point, tolerance = linalg.widen(leaf), repair.tolerance(leaf)
-        start = Start(*repair.reorthonormalize(point, tolerance, gram.plain_error))
-    else:
-        start = _start_of_leaf(leaf, retraction_state, retraction)
-    proposal = _propose(rule, start.point, gradient, state, count)
-    return linalg.scale(proposal.factor, proposal.tangent.vector), proposal.state, start
+    leaf: Array, gradient: Array, state: optax.OptState, rule: Rule, count: Array | None
+) -> tuple[Array, optax.OptState]:
+    point, tolerance = linalg.widen(leaf), repair.tolerance(leaf)
+    point, _ = repair.reorthonormalize(point, tolerance, gram.plain_error)
+    proposal = _propose(rule, point, gradient, state, count)
+    return linalg.scale(proposal.factor, proposal.tangent.vector), proposal.state
 
 
 def updates(
@@ -75,7 +50,6 @@ def updates(
     retraction: Retraction,
     retraction_state: CayleyRetractionState,
     rate: ArrayLike = 1.0,
-    starts: dict[str, Start] | None = None,
 ) -> tuple[PyTree, optax.OptState, CayleyRetractionState]:
     """Applies a rule, multiplies by a signed rate and retracts, in one pass.
 
@@ -84,12 +58,12 @@ def updates(
     """
     points, given = leafwise.points_and_gradients(params, gradients)
     results = leafwise.map_matrices(
-        _step_of_leaf,
+        step_of_leaf,
         points,
         given,
         fields.by_leaf(rule.roles, state, points),
         fields.by_leaf(RETRACTION_ROLES, retraction_state, points),
-        starts or dict.fromkeys(points),
+        dict.fromkeys(points),
         rule=rule,
         count=fields.next_count(rule.roles, state),
         retraction=retraction,
@@ -106,7 +80,22 @@ def updates(
     )
 
 
-def _step_of_leaf(
+def tangent_of_leaf(
+    leaf: Array,
+    gradient: Array,
+    retraction_state: CayleyRetractionState,
+    rule: Rule,
+    retraction: Retraction,
+) -> tuple[Array, Start]:
+    """A stateless rule's direction, at the very point that the step will start from."""
+    if retraction.has_short_path(leaf):
+        return unit_vectors.tangent(leaf, gradient, retraction_state)
+    start = _start_of_leaf(leaf, retraction_state, retraction)
+    proposal = _propose(rule, start.point, gradient, optax.EmptyState(), None)
+    return proposal.tangent.vector, start
+
+
+def step_of_leaf(
     leaf: Array,
     gradient: Array,
     state: optax.OptState,
@@ -117,16 +106,15 @@ def _step_of_leaf(
     retraction: Retraction,
     rate: ArrayLike,
 ) -> tuple[Array, optax.OptState, CayleyRetractionState]:
+    if retraction.has_short_path(leaf) and not isinstance(rule, Muon):
+        options = rule, count, retraction.longest_step(leaf), rate
+        return unit_vectors.step(leaf, gradient, state, retraction_state, *options)
     start = start or _start_of_leaf(leaf, retraction_state, retraction)
     proposal = _propose(rule, start.point, gradient, state, count)
     rate = linalg.real_scalar(rate, leaf) * proposal.factor
     step = retraction.step(start, proposal.tangent, rate)
-    capped = jnp.logical_or(step.capped, proposal.shortened)
-    retraction_state = CayleyRetractionState(
-        size=step.size,
-        drift=start.drift,
-        capped=retraction_state.capped + capped.astype(retraction_state.capped.dtype),
-        float32_copy=None if retraction_state.float32_copy is None else step.point,
+    retraction_state = after_step(
+        retraction_state, step, start.drift, proposal.shortened
     )
     return step.point, proposal.state, retraction_state
 

@@ -6,12 +6,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from stiefax._base import gram, linalg, trees
 from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise
 from stiefax._leaves.leafwise import Leaves
 from stiefax._leaves.roles import Role
+from stiefax._step.retraction import Step
 
 # The error for each column that passes without a warning. Other libraries' orthogonal
 # initialisers leave about 1e-6 in float32, and a matrix that never was orthonormal 0.1.
@@ -39,6 +41,19 @@ class CayleyRetractionState(NamedTuple):
     drift: PyTree
     capped: PyTree
     float32_copy: PyTree
+
+
+def after_step(
+    state: CayleyRetractionState, step: Step, drift: Array, shortened: ArrayLike
+) -> CayleyRetractionState:
+    """A leaf's state after a step from a point with this drift."""
+    shape, capped = state.size.shape, jnp.logical_or(step.capped, shortened)
+    return CayleyRetractionState(
+        size=step.size.reshape(shape),
+        drift=drift.reshape(shape),
+        capped=state.capped + capped.reshape(shape).astype(state.capped.dtype),
+        float32_copy=None if state.float32_copy is None else step.point,
+    )
 
 
 RETRACTION_ROLES = CayleyRetractionState(

@@ -23,8 +23,7 @@ def block(rule: Rule) -> optax.GradientTransformationExtraArgs:
     def update(
         updates: PyTree, state: optax.OptState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, optax.OptState]:
-        directions, state, _ = stages.directions(rule, updates, state, params)
-        return leafwise.as_updates(directions, updates, params), state
+        return stages.directions(rule, updates, state, params)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -119,6 +119,10 @@ class Unknowns:
         """What each unknown is, in words. It is equal for problems of the same form."""
         return {
             path: f"{leaf.dtype} of shape {leaf.shape}"
-            + (f" in {self.layouts[path].constructor}" if path in self.layouts else "")
+            + (
+                f" in {self.layouts[path].stored_constructor}"
+                if path in self.layouts
+                else ""
+            )
             for path, leaf in self._leaves.items()
         }

@@ -166,10 +166,11 @@ def land(point: Array, chosen: Array, measure: Measure) -> tuple[Array, Array]:
         count, active, point, drift = carry
         error = measure(point)
         size = norm(error)
-        # A drift below 1 puts all singular values in (0, √2), where this converges.
-        far = (count == 0) & ~(size < 1)
+        # A drift below 1 puts all singular values in (0, √2), where this converges. The
+        # margin is for a zero column, whose drift of 1 may be rounded down.
+        far = (count == 0) & ~(size < 0.9)
         corrected = point - matmul(point, error) / 2
-        corrected = jnp.where(far[..., None, None], _normalized(point), corrected)
+        corrected = jnp.where(far[..., None, None], _normalized(point, size), corrected)
         point = jnp.where(active[..., None, None], corrected, point)
         drift = jnp.where(count == 0, size, drift)
         return count + 1, active & (far | _is_unfinished(size)), point, drift
@@ -178,13 +179,15 @@ def land(point: Array, chosen: Array, measure: Measure) -> tuple[Array, Array]:
     return jax.lax.while_loop(_goes_on, iterate, (0, chosen, point, unknown))[2:]
 
 
-def _normalized(point: Array) -> Array:
+def _normalized(point: Array, drift: Array) -> Array:
     """Scales the singular values to at most 1, and makes those that are 0 tiny."""
     rows, columns = point.shape[-2:]
+    largest = linalg.largest_entry(point)
     shift = linalg.epsilon(point) * jnp.eye(rows, columns, dtype=point.dtype)
-    scaled = scale(1 / linalg.largest_entry(point), point)
-    shifted = scaled + jax.lax.broadcast_to_rank(shift, point.ndim)
-    return shifted / (rows * columns) ** 0.5
+    shifted = scale(1 / largest, point) + jax.lax.broadcast_to_rank(shift, point.ndim)
+    # The first bound on the spectral norm is the tighter one near the manifold.
+    bound = jnp.fmin(jnp.sqrt(1 + drift) / largest, (rows * columns) ** 0.5)
+    return scale(1 / bound, shifted)
 
 
 @land.defjvp

@@ -50,6 +50,17 @@ class Retraction(NamedTuple):
         """The precision of a step's products. Only a corrected step may round them."""
         return self.precision if self._removes_drift else "highest"
 
+    def has_short_path(self, leaf: Array) -> bool:
+        """Whether these tall matrices are unit vectors that `sphere` can step."""
+        is_vector = leaf.shape[-1] == 1 < leaf.shape[-2] and not jnp.iscomplexobj(leaf)
+        return is_vector and self.kind == "cayley" and self._removes_drift
+
+    def longest_step(self, like: Array) -> Array:
+        max_step = jnp.inf if self.max_step is None else self.max_step
+        max_step = linalg.real_scalar(max_step, like)
+        # A traced `max_step` could not be checked when it was given.
+        return jnp.clip(max_step, 0, 1) if self.method == "iterative" else max_step
+
     def start(self, point: Array) -> Start:
         """The point at which to project the gradient, and from which to step."""
         if not self.repair:
@@ -63,16 +74,10 @@ class Retraction(NamedTuple):
     def step(self, start: Start, tangent: Tangent, rate: ArrayLike) -> Step:
         """Retracts the step rate·π(Z), shortened to `max_step` if it is longer."""
         point = start.point
+        rate, max_step = linalg.real_scalar(rate, point), self.longest_step(point)
         *batch, _, columns = point.shape
-        chex.assert_axis_dimension_gteq(point, -2, columns)
         chex.assert_shape(tangent.vector, point.shape)
         chex.assert_shape(tangent.skew, (*batch, columns, columns))
-        rate = linalg.real_scalar(rate, point)
-        max_step = jnp.inf if self.max_step is None else self.max_step
-        max_step = linalg.real_scalar(max_step, point)
-        if self.method == "iterative":
-            # A traced `max_step` could not be checked when it was given.
-            max_step = jnp.clip(max_step, 0, 1)
         prescaling = cap.prescale(tangent, rate, max_step, self.products)
         if not self._removes_drift:
             return self._bare_step(point, tangent, prescaling)

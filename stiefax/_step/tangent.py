@@ -10,8 +10,11 @@ from jax.typing import ArrayLike
 from stiefax._base import linalg, matrix_units, xla
 from stiefax._base.linalg import inner, matmul
 from stiefax._base.matrix_units import Precision
+from stiefax._step.sphere import Units
 
 Metric = Literal["euclidean", "canonical"]
+# A batch of tall matrices, or one real unit vector on its short path.
+Point = Array | Units
 
 # Subtracting the normal component leaves its rounding error in the tangent vector. Two
 # products and a subtraction cost a few machine epsilons each, and this bounds the sum.
@@ -43,12 +46,16 @@ class Tangent(NamedTuple):
 
 
 def decompose(
-    point: Array,
+    point: Point,
     direction: Array,
     metric: Metric = "euclidean",
     precision: Precision = "highest",
 ) -> Tangent:
     """The tangent vector WX, where W is the metric's skew generator of a direction."""
+    if isinstance(point, Units):
+        # A real unit vector has no skew part, so both metrics agree.
+        along = point.along(direction)
+        return Tangent(direction - point.times(along), jnp.zeros_like(along), along)
     along = inner(point, direction, precision)
     skew = linalg.skew(along)
     normal = removed = along - skew
@@ -70,14 +77,14 @@ def complement(
 
 
 def transported(
-    point: Array, direction: Array, tangent: Tangent, precision: Precision
+    point: Point, direction: Array, tangent: Tangent, precision: Precision
 ) -> Array:
     """π(Z) for a momentum to store, given Z and its decomposition.
 
     All of a square matrix's XA has passed through rounded products, and that loss would
     compound from step to step. Z − X·sym(XᴴZ) rounds only the small part it removes.
     """
-    if not linalg.is_square(point):
+    if isinstance(point, Units) or not linalg.is_square(point):
         return tangent.vector
 
     def subtracted() -> Array:

@@ -330,7 +330,8 @@ def test_swapped_optimisers_are_refused():
     [
         ("sphere", (5,), 0),
         ("sphere", (2, 3, 4), (0, 1, 2)),
-        ("unit_columns", (2, 3, 9), (0, 1)),
+        ("unit_columns", (3, 9), 0),
+        (stiefax.Layout((), -1), (2, 3, 9), (0, 1)),
     ],
 )
 @pytest.mark.parametrize("wrap", ["constrain", "on_manifold"])

@@ -32,9 +32,10 @@ ONES = optax.tree.ones_like(PARAMS)
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_first_optimiser_that_would_leave_the_manifold(stiefel, message):
+def test_a_first_optimiser_that_a_half_precision_leaf_cannot_follow(stiefel, message):
+    params = optax.tree.cast(jax.device_put(PARAMS), "bfloat16")
     with pytest.raises(ValueError, match=f"'basis'.*{message}"):
-        jax.eval_shape(stiefax.constrain(stiefel, SGD, "basis").init, PARAMS)
+        jax.eval_shape(stiefax.constrain(stiefel, SGD, "basis").init, params)
 
 
 def test_a_line_search_in_a_pipeline():

@@ -191,9 +191,9 @@ def test_attention_and_scanned_layers():
         assert oracle.error(params["attention"][name]["kernel"].reshape(8, 4)) <= 5e-6
     assert oracle.error(params["attention"]["out"]["kernel"].reshape(4, 8)) <= 5e-6
     assert oracle.error(params["blocks"]["Dense_0"]["kernel"]) <= 5e-6
-    # No part of the state keeps axis names that its rank has outgrown.
+    # The heads and their features are merged, and so are their names.
     specs = nn.get_partition_spec(state.opt_state)
-    assert specs.stiefel[0].mu["attention"]["query"]["kernel"] == P()
+    assert specs.stiefel[0].mu["attention"]["query"]["kernel"] == P(None, "model")
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])

@@ -12,6 +12,7 @@ import pytest
 from flax import nnx
 
 import stiefax
+import stiefax.linen
 from tests import released
 from tests.helpers import ROOT, assert_close
 from tests.released import layers, solutions
@@ -32,7 +33,10 @@ def restore(folder, storage, name="saved"):
     if storage == "orbax":
         target = jax.tree.map(jax.numpy.zeros_like, fresh(folder))
         checkpointer = orbax.checkpoint.StandardCheckpointer()
-        return checkpointer.restore(SAVED / folder / "orbax", target)
+        # This is the changelog's migration, which changes only a state with boxes.
+        bare = stiefax.linen.unbox_matrices(target)
+        old = checkpointer.restore(SAVED / folder / "orbax", bare)
+        return jax.tree.unflatten(jax.tree.structure(target), jax.tree.leaves(old))
     stored = (SAVED / folder / f"{name}.{storage}").read_bytes()
     if storage == "pickle":
         return pickle.loads(stored)
@@ -44,9 +48,13 @@ def restore(folder, storage, name="saved"):
 @pytest.mark.slow(keep=3)
 def test_nothing_is_lost_or_added(folder, storage):
     saved = restore(folder, storage)
-    assert jax.tree.structure(saved) == jax.tree.structure(fresh(folder))
-    chex.assert_trees_all_equal_shapes_and_dtypes(saved, fresh(folder))
-    assert_close(saved, restore(folder, "msgpack"), 0)
+    expected, other = fresh(folder), restore(folder, "msgpack")
+    if storage == "pickle":
+        # A pickle has its own structure, in which a reshaped leaf's state has no box.
+        expected, other = stiefax.linen.unbox_matrices((expected, other))
+    assert jax.tree.structure(saved) == jax.tree.structure(expected)
+    chex.assert_trees_all_equal_shapes_and_dtypes(saved, expected)
+    assert_close(saved, other, 0)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +78,7 @@ def test_a_run_goes_on_as_it_did(folder, name):
                 found["state"][:2], expected["state"][:2], tolerance, tolerance
             )
         else:
-            assert_close(found, expected, tolerance)
+            assert_close(*stiefax.linen.unbox_matrices((found, expected)), tolerance)
 
 
 @pytest.mark.parametrize("folder", released.FOLDERS)

@@ -42,6 +42,18 @@ def test_a_scanned_attention_kernel():
         assert oracle.error(found["query"].reshape(shape)) < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("name", "axes"), [("unit_rows", [2, (1, 2)]), ("unit_columns", [1, (0, 1)])]
+)
+def test_a_stack_of_unit_vectors(name, axes):
+    leaf = oracle.normal((3, 5, 4))
+    pattern = r"(stiefax\.Layout\(.*?\)\)) for"
+    codes = offered(lambda: stiefax.orthonormalize(leaf, name), pattern)
+    for code, axis in zip(codes, axes, strict=True):
+        found = stiefax.orthonormalize(leaf, pasted(code))
+        assert jnp.allclose(jnp.sum(found**2, axis), 1)
+
+
 def test_a_start_off_the_manifold():
     params, mask = {"w": jnp.ones((4, 2))}, "w"
     tx = stiefax.constrain(stiefax.cayley_sgd(0.1), optax.sgd(0.1), mask)

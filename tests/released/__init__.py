@@ -20,8 +20,12 @@ from tests.helpers import stepper
 
 MASK = {"conv": "conv", "square": True, "wide": "stack"}
 SCALED = MASK | {"conv": stiefax.Layout(scale=0.5)}
-VECTORS = MASK | {"conv": "unit_columns", "square": "sphere"}
-ROTATIONS = MASK | {"conv": "unit_rows", "square": stiefax.Layout(determinant=1)}
+# These were stored as "unit_columns" and "unit_rows", which then took three axes.
+VECTORS = MASK | {"conv": stiefax.Layout((), -1), "square": "sphere"}
+ROTATIONS = MASK | {
+    "conv": stiefax.Layout((), 0),
+    "square": stiefax.Layout(determinant=1),
+}
 HEADS = MASK | {"square": stiefax.Layout(columns=0)}
 STEPS = 3
 
