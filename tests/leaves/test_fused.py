@@ -1,4 +1,4 @@
-"""Fused leaves, and unit vectors with batch axes and a radius, wherever a layout goes."""
+"""Fused leaves, and unit vectors with batch axes and a radius, in each entry point."""
 
 import flax.serialization
 import jax

@@ -21,8 +21,8 @@ def each_examples_gradient(params):
     return jax.vmap(jax.grad(loss), (None, 0))(params, DATA[:, None])
 
 
-def path(tx, steps=100, start=START, gradient=None):
-    """The parameters after each step. Every extra argument that Optax knows is given."""
+def path(tx, steps=100, start=START, gradient=None, extra_args=True):
+    """The parameters after each step, with every extra argument that Optax knows."""
     tx, gradient = optax.with_extra_args_support(tx), gradient or jax.grad(loss)
 
     def step(carry, _):
@@ -31,7 +31,7 @@ def path(tx, steps=100, start=START, gradient=None):
         grad = gradient(fast)
         extra = {"value": loss(fast), "grad": grad, "value_fn": loss, "obj_fn": loss}
         extra["grad_fn"] = lambda params, _: gradient(params)
-        updates, state = tx.update(grad, state, params, **extra)
+        updates, state = tx.update(grad, state, params, **(extra if extra_args else {}))
         params = optax.apply_updates(params, updates)
         return (params, state), params
 

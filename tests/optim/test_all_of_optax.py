@@ -125,7 +125,9 @@ def check(name, make):
     start = pca.START
     if name == "lookahead":
         start = optax.LookaheadParams.init_synced(start)
-    paths = jax.jit(jax.vmap(lambda x: pca.path(make(x), 100, start, gradient)))(RATES)
+    # Optax's transparent SAM takes no extra argument.
+    options = 100, start, gradient, name != "sam"
+    paths = jax.jit(jax.vmap(lambda rate: pca.path(make(rate), *options)))(RATES)
     # At a bad rate, an optimiser can diverge on the free leaf, and so make NaN itself.
     fast = getattr(paths, "fast", paths)
     is_sane = jnp.all(jnp.abs(fast["mean"]) < 1e3, axis=(1, 2))

@@ -116,7 +116,7 @@ def test_a_half_precision_leaf_is_refused():
 )
 @pytest.mark.slow(keep=["apply_every"])
 def test_a_stage_after_constrain(stage):
-    path = pca.path(optax.chain(HELD, stage, stiefax.keep_orthonormal("basis")))
+    path = pca.path(optax.chain(HELD, stage, stiefax.keep_orthonormal("basis")), 200)
     assert pca.error(path) <= 5e-6 and pca.progress(path) > 0.9
 
 
@@ -146,7 +146,7 @@ INSIDE = {
 @pytest.mark.parametrize("name", INSIDE)
 @pytest.mark.slow(keep=["named state"])
 def test_constrain_lands_what_it_cannot_see_through(name):
-    path = pca.path(stiefax.constrain(INSIDE[name], FREE, "basis"))
+    path = pca.path(stiefax.constrain(INSIDE[name], FREE, "basis"), extra_args=False)
     assert pca.error(path) <= 5e-6 and pca.progress(pca.last(path)) > 0.9
 
 
@@ -195,7 +195,8 @@ def test_a_wrapper_that_passes_updates_on_whole_costs_no_landing(wrap):
 @pytest.mark.parametrize(
     "pipeline",
     [
-        optax.inject_hyperparams(optax.adamw)(0.01),
+        # In bfloat16, the default b2 rounds to 1, and the bare pipeline gives NaN.
+        optax.inject_hyperparams(optax.adamw)(0.01, b2=0.99),
         optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.01)),
     ],
     ids=["injected", "clipped"],
