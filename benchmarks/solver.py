@@ -1,9 +1,10 @@
 """How does `minimize` compare with pymanopt's conjugate gradient and trust regions?
 
-All three get the same jitted loss, start and tolerance, in float64. pymanopt's loops
-run in Python; ours is called plainly, without `jit`, and its first call, which
-compiles, is timed too. It also measures the cost of the default test of convergence, of
-many leaves, and what a preconditioner saves.
+All three get the same jitted loss and start, in float64. pymanopt stops at its default
+tolerance. We are timed with our default arguments, and with that tolerance. pymanopt's
+loops run in Python; ours is called plainly, without `jit`, and its first call, which
+compiles, is timed too. It also measures the cost of many leaves, and what a
+preconditioner saves.
 """
 
 import json
@@ -87,7 +88,7 @@ def problems(quick: bool) -> dict[str, Problem]:
 
 def ours(
     problem: Problem, tolerance: float
-) -> tuple[Callable[[], Any], dict[str, Any]]:
+) -> tuple[Callable[..., Any], dict[str, Any]]:
     """A call that solves the problem, and a record of one solve."""
 
     def solve(tolerance: float | None = tolerance, steps: int = MOST_STEPS) -> Any:
@@ -97,18 +98,17 @@ def ours(
     # An earlier problem of the same form would have compiled the solver already.
     jax.clear_caches()
     before, found = time.perf_counter(), solve()
-    first_call, before = time.perf_counter() - before, time.perf_counter()
+    first_call = time.perf_counter() - before
     default = solve(None)
-    default_first_call = time.perf_counter() - before
     curve = []
-    for steps in np.unique(np.geomspace(1, found.steps, 8).round().astype(int)):
+    for steps in np.unique(np.geomspace(1, found.steps, 6).round().astype(int)):
         before = time.perf_counter()
         norm = float(solve(steps=int(steps)).gradient_norm)
         curve.append((time.perf_counter() - before, norm))
     return solve, {
         "first_call": first_call,
         "default_tolerance": {
-            "first_call": default_first_call,
+            "steps": int(default.steps),
             "calls": int(default.evaluations),
             "converged": bool(default.converged),
         },
@@ -178,14 +178,17 @@ def peer(
 
 
 def compare(problem: Problem, tolerance: float, seconds: float) -> dict[str, Any]:
-    solvers = {"stiefax": ours(problem, tolerance)}
+    solvers: dict[str, Any] = {"stiefax": ours(problem, tolerance)}
     solvers |= {name: peer(name, problem, tolerance) for name in PEERS}
     # A solve of several seconds is timed well enough by the one run that it has had.
     times = {name: each[1].get("seconds", 0) for name, each in solvers.items()}
     quick = {name: each[0] for name, each in solvers.items() if times[name] < 3}
+    quick["default"] = functools.partial(solvers["stiefax"][0], None)
     times |= timing.interleaved(quick, seconds)
     row = {name: each[1] | {"seconds": times[name]} for name, each in solvers.items()}
     return row | {
+        "default_seconds": times["default"],
+        "speedup_with_defaults": min(times[name] for name in PEERS) / times["default"],
         "speedup": min(times[name] for name in PEERS) / times["stiefax"],
         "speedup_with_compilation": min(times[name] for name in PEERS)
         / row["stiefax"]["first_call"],
@@ -235,6 +238,17 @@ def many_leaves(count: int) -> dict[str, Any]:
     return json.loads(subprocess.check_output(command))
 
 
+def kernels() -> int:
+    """How many kernels a 60×5 eigenproblem compiles, in float32."""
+
+    def solve(start: Array, matrix: Array) -> Any:
+        return stiefax.minimize(lambda x: -jnp.sum(x * (matrix @ x)), start)
+
+    shapes = (jax.ShapeDtypeStruct(x, "float32") for x in ((60, 5), (60, 60)))
+    with jax.enable_x64(False):
+        return str(jax.jit(solve).lower(*shapes).compile().as_text()).count(" fusion(")
+
+
 def draw(rows: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(11, 6), layout="constrained")
     for axes, (title, row) in zip(
@@ -259,8 +273,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             rows[title] = compare(
                 problem, arguments.tolerance, 0 if arguments.quick else 1
             )
-        extras = {} if arguments.quick else {"laplacian": laplacian(1000)}
+        extras: dict[str, Any] = (
+            {} if arguments.quick else {"laplacian": laplacian(1000)}
+        )
     extras |= {} if arguments.quick else {"80 leaves": many_leaves(80)}
+    extras["kernels"] = kernels()
     print(extras)
     keys = "calls", "seconds", "first_call", "value", "gradient_norm"
     report.print_table(
@@ -273,7 +290,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     means = {
         key: statistics.geometric_mean(row[key] for row in rows.values())
-        for key in ("speedup", "speedup_with_compilation", "evaluations_per_call")
+        for key in (
+            "speedup_with_defaults",
+            "speedup",
+            "speedup_with_compilation",
+            "evaluations_per_call",
+        )
     }
     report.print_table(list(means), [list(means.values())])
     results = {"means": means, "rows": rows, **extras}

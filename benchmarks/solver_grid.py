@@ -1,10 +1,15 @@
 """Does `minimize` end at the minimum, and whenever pymanopt's trust regions do?
 
 Solves eigenvalue, SVD, Procrustes and joint-diagonalisation problems whose solutions
-are known, and others with uncentred data or with stacks of square matrices. The dtype
-and the start vary, and every solve has the default arguments. A result is right if both
-its loss and its distance from the solution are within rounding. pymanopt gets each
-factorisation in float64, from the random start with the solution's determinant.
+are known, and others with uncentred data, with stacks of square matrices, or with a
+start where the Hessian is zero. The dtype and the start vary, and every solve has the
+default arguments. pymanopt gets each factorisation in float64, from the random start
+with the solution's determinant.
+
+A result is right if its loss and its distance from the solution are within rounding,
+and it is less than half as far from the solution as the problem's planted saddle. In
+float32 a few such saddles lie within the solver's own allowance for rounding. A result
+that fails only that last test is then counted apart, as unresolved.
 """
 
 import collections
@@ -21,9 +26,9 @@ from benchmarks import solver_problems
 from benchmarks.common import report
 from benchmarks.solver_problems import Leaves, Problem, polar
 
-# A result may be wrong by this many roundings. The solver allows itself about eight,
-# and the loss is measured afresh.
-ROUNDINGS = 64
+# The solver allows itself about eight roundings. A result may be wrong by more, since
+# the loss is measured afresh.
+SOLVERS_ROUNDINGS, ROUNDINGS = 8, 64
 
 
 def families(seeds: int) -> dict[str, Iterator[tuple[str, Problem]]]:
@@ -38,6 +43,7 @@ def families(seeds: int) -> dict[str, Iterator[tuple[str, Problem]]]:
         "spans": solver_problems.spans(),
         "uncentred": drawn(solver_problems.uncentred),
         "stacks": drawn(solver_problems.stacks),
+        "flat starts": drawn(solver_problems.flat_starts),
     }
 
 
@@ -62,12 +68,27 @@ def starts(problem: Problem, random: np.random.Generator) -> dict[str, Leaves]:
 def judge(problem: Problem, leaves: Sequence[Any], dtype: str) -> dict[str, Any]:
     """The gap to the optimum and the distance from the solution, in roundings."""
     leaves, epsilon = _feasible(problem, leaves), float(np.finfo(dtype).eps)
-    value, optimum = (
-        problem.loss(x, *problem.data) for x in (leaves, problem.solution)
+    optimum = problem.loss(problem.solution, *problem.data)
+
+    def gap_at(point: Leaves) -> float:
+        return (problem.loss(point, *problem.data) - optimum) / (
+            epsilon * problem.scale
+        )
+
+    gap, distance = (
+        gap_at(leaves),
+        problem.distance(leaves) / (epsilon * problem.condition),
     )
-    gap = (value - optimum) / (epsilon * problem.scale)
-    distance = problem.distance(leaves) / (epsilon * problem.condition)
-    return {"gap": gap, "distance": distance, "right": max(gap, distance) <= ROUNDINGS}
+    is_right, is_unresolved = max(gap, distance) <= ROUNDINGS, False
+    saddle = problem.stationary
+    if is_right and saddle and problem.distance(leaves) >= problem.distance(saddle) / 2:
+        is_right, is_unresolved = False, gap_at(saddle) <= SOLVERS_ROUNDINGS
+    return {
+        "gap": gap,
+        "distance": distance,
+        "right": is_right,
+        "unresolved": is_unresolved,
+    }
 
 
 def ours(problem: Problem, start: Leaves, dtype: str) -> dict[str, Any]:
@@ -143,8 +164,10 @@ def summarize(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
             "solves": len(group),
             "converged": sum(x["status"] == "CONVERGED" for x in group),
             "falsely": sum(
-                x["status"] == "CONVERGED" and not x["right"] for x in group
+                x["status"] == "CONVERGED" and not (x["right"] or x["unresolved"])
+                for x in group
             ),
+            "unresolved": sum(x["unresolved"] for x in group),
             "right": sum(x["right"] for x in group),
             "pymanopt's solves": sum("pymanopt" in x for x in group),
             "pymanopt right": sum(
@@ -179,7 +202,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             if has_peer and not arguments.no_pymanopt:
                 rows[-1]["pymanopt"] = trust_regions(problem, start)
     failures = [x for x in rows if x["status"] != "CONVERGED" or not x["right"]]
-    report.print_table(list(rows[0])[1:10], (list(x.values())[1:10] for x in failures))
+    report.print_table(list(rows[0])[1:11], (list(x.values())[1:11] for x in failures))
     summary = summarize(rows)
     report.print_table(list(summary[0]), (list(row.values()) for row in summary))
     results = {"summary": summary, "failures": failures}

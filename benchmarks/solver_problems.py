@@ -221,3 +221,33 @@ def stacks(seed: int) -> Iterator[tuple[str, Problem]]:
         target = points @ polar(random.standard_normal((count, 3, 3))) + noise / 10
         yield f"{count} matrices", procrustes(points, target)
         yield f"{count} matrices and shifts", with_a_shift(points + 3, target, "stack")
+
+
+def fourth_moment(leaves: Any, axes: Any) -> Any:
+    return -((axes @ leaves[0]) ** 4).sum()
+
+
+def cubed_overlap(leaves: Any, axis: Any) -> Any:
+    return -((axis @ leaves[0]).sum() ** 3)
+
+
+def flat_starts(seed: int) -> Iterator[tuple[str, Problem]]:
+    """Unit vectors, with a start at which the gradient and the Hessian are zero."""
+    random = np.random.default_rng(seed)
+    for size in (3, 10, 30):
+        axes = np.zeros((size - 1, size))
+        axes[:, 1:] = polar(random.standard_normal((size - 1, size - 1)))
+        start, best = [np.eye(size, 1)], [axes[:1].T]
+
+        def distance(leaves: Leaves, axes: np.ndarray = axes) -> float:
+            """Any of the axes will do, with either sign."""
+            return float(np.sort(np.abs(axes @ leaves[0]), axis=0)[-2].max())
+
+        problem = Problem(fourth_moment, (axes,), best, 1, distance, 1, start)
+        yield f"fourth moment of {size}", problem
+        yield (
+            f"cubed overlap of {size}",
+            problem._replace(
+                loss=cubed_overlap, data=(axes[:1],), distance=_from_first(best[0])
+            ),
+        )

@@ -2,9 +2,10 @@
 
 import sys
 
-from stiefax._solver import memory
+from stiefax._solver import state
 
 # The first release's modules. The package itself exports what pickles took from them.
 for _name in "constrain diagnostics layout optimizers orthogonalize transforms".split():
     sys.modules[f"stiefax._{_name}"] = sys.modules["stiefax"]
-sys.modules["stiefax._solver.iteration"] = memory
+for _name in "iteration", "memory":
+    sys.modules[f"stiefax._solver.{_name}"] = state

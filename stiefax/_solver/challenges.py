@@ -12,25 +12,25 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from stiefax._solver import descent, memory, noise, signs, vectors
-from stiefax._solver.memory import Stage
+from stiefax._solver import descent, noise, signs, state, vectors
+from stiefax._solver.newton import HIDDEN_FALL
 from stiefax._solver.problem import Position, Problem
-from stiefax._solver.progress import Limits, Progress
-from stiefax._solver.saddles import DOUBTED_FALL, Finding
 from stiefax._solver.solution import Status
+from stiefax._solver.state import Limits, Stage, State
 from stiefax._solver.vectors import Vector
 
 # The moves along a flat step that must both repeat the loss. Where a valley's floor is
-# level, only its curvature shows, so the second is long enough for ten times as much.
+# horizontal, only its curvature shows, so the second is long enough for ten times that.
 _MOVES = 1, -3
+# A point has come back if this share of the move is left at most. It is a judgement.
+_RETURN_SHARE = 1 / 16
 
 
-class _Contest(NamedTuple):
+class _Record(NamedTuple):
     """The descents so far.
 
     Attributes:
-      best: the lowest one, with the steps and the evaluations of all.
-      finding: what its search for a saddle saw.
+      best: the end of the lowest one, with the steps and the evaluations of all.
       other: the end of the last descent, or the best one before it if that won.
       turn: how many descents were made.
       repeats: how many moves along the flat direction led back to the best loss.
@@ -38,9 +38,8 @@ class _Contest(NamedTuple):
       was_cut_short: whether the last descent ran out of steps.
     """
 
-    best: Progress
-    finding: Finding
-    other: Position
+    best: State
+    other: Vector
     turn: Array
     repeats: Array
     has_failed: Array
@@ -49,11 +48,11 @@ class _Contest(NamedTuple):
 
 def solve(
     problem: Problem,
-    start: Progress,
+    start: State,
     limits: Limits,
     first_steps: ArrayLike,
     tries_signs: bool,
-) -> tuple[Progress, Array]:
+) -> tuple[State, Array]:
     """The lowest end of all descents, and its `Status`.
 
     Args:
@@ -65,57 +64,62 @@ def solve(
     """
     sign_turns = signs.turns(problem, start.here.point) if tries_signs else 0
 
-    def is_doubted(contest: _Contest) -> Array:
-        is_flat = vectors.norm(contest.finding.flat) > 0
-        return is_flat & (contest.repeats < len(_MOVES)) & ~limits.has_tolerance
+    def is_unconfirmed(record: _Record) -> Array:
+        is_flat = vectors.norm(record.best.flat) > 0
+        return is_flat & (record.repeats < len(_MOVES)) & ~limits.has_tolerance
 
-    def goes_on(contest: _Contest) -> Array:
-        stands = contest.best.state.stage == Stage.CONVERGED
-        stands &= ~contest.was_cut_short & ~contest.has_failed
+    def goes_on(record: _Record) -> Array:
+        stands = record.best.stage == Stage.AT_MINIMUM
+        stands &= ~record.was_cut_short & ~record.has_failed
         # If a move finds a lower minimum, there are enough left to confirm that one.
-        has_move = is_doubted(contest) & (contest.turn <= sign_turns + 2 * len(_MOVES))
-        has_challenge = (contest.turn <= sign_turns) | has_move
-        return (contest.turn == 0) | (stands & has_challenge)
+        has_move = is_unconfirmed(record) & (
+            record.turn <= sign_turns + 2 * len(_MOVES)
+        )
+        return (record.turn == 0) | (stands & ((record.turn <= sign_turns) | has_move))
 
-    def attempt(contest: _Contest) -> _Contest:
-        best, turn = contest.best, contest.turn
-        way = jnp.where(contest.repeats == 0, *_MOVES)
-        point = vectors.add(best.here.point, way, contest.finding.flat)
+    def attempt(record: _Record) -> _Record:
+        best, turn = record.best, record.turn
+        way = jnp.where(record.repeats == 0, *_MOVES)
+        point = vectors.add(best.here.point, way, best.flat)
         if sign_turns:
-            flipped, spent = signs.start(
-                problem, best.here.point, contest.other.point, turn - 1
+            flipped, used = signs.start(
+                problem, best.here.point, record.other, turn - 1
             )
             is_flip = (turn > 0) & (turn <= sign_turns)
             point = vectors.where(is_flip, flipped, point)
-            best = best.having_spent(is_flip * spent)
+            best = best._replace(evaluations=best.evaluations + is_flip * used)
         begun = jax.lax.cond(
             (turn > 0) | jnp.isinf(best.here.value),
             lambda: _started(problem, best, point, turn > 0),
             lambda: best,
         )
         most = jnp.where(turn == 0, first_steps, limits.max_steps)
-        end, finding = descent.descend(problem, begun, limits._replace(max_steps=most))
+        end = descent.descend(problem, begun, limits._replace(max_steps=most))
 
         # A difference below rounding, or below the tolerance, is no reason to switch.
-        margin = contest.finding.noise + jnp.maximum(limits.tolerance, 0)
+        margin = best.noise + jnp.maximum(limits.tolerance, 0)
         has_won = (turn == 0) | (end.here.value < best.here.value - margin)
         has_repeated = _is_repeated(best.here, point, end.here, margin)
-        kept = best._replace(steps=end.steps).recorded_since(best.steps)
-        kept = kept.with_state(evaluations=end.state.evaluations)
-        return _Contest(
-            *vectors.where(
-                has_won, (end, finding, best.here), (kept, contest.finding, end.here)
-            ),
+        kept = best._replace(steps=end.steps, evaluations=end.evaluations)
+        return _Record(
+            vectors.where(has_won, end, kept.recorded_since(best.steps)),
+            vectors.where(has_won, best.here.point, end.here.point),
             turn + 1,
-            jnp.where(has_repeated & (turn > sign_turns), contest.repeats + 1, 0),
+            jnp.where(has_repeated & (turn > sign_turns), record.repeats + 1, 0),
             (turn > sign_turns) & ~has_won & ~has_repeated,
-            ~end.state.has_ended & descent.is_finite(end.here),
+            ~end.has_terminated & end.here.is_finite,
         )
 
-    no, nothing = jnp.array(False), descent.nothing_found(start.here)
-    contest = _Contest(start, nothing, start.here, jnp.int32(0), jnp.int32(0), no, no)
-    contest = jax.lax.while_loop(goes_on, attempt, contest)
-    return contest.best, _verdict(contest, is_doubted(contest))
+    no, zero = jnp.array(False), jnp.int32(0)
+    record = _Record(start, start.here.point, zero, zero, no, no)
+    record = jax.lax.while_loop(goes_on, attempt, record)
+    reasons = {
+        Status.NOT_FINITE: ~record.best.here.is_finite,
+        Status.MAX_STEPS: record.was_cut_short,
+        Status.STALLED: (record.best.stage == Stage.STUCK) | is_unconfirmed(record),
+    }
+    status = jnp.select(list(reasons.values()), list(reasons), Status.CONVERGED)
+    return record.best, status.astype(jnp.int32)
 
 
 def _is_repeated(
@@ -123,38 +127,25 @@ def _is_repeated(
 ) -> Array:
     """Whether a descent from another start has confirmed the first one's loss.
 
-    A loss below the doubted fall may repeat by chance. So it has to be an exact fit, or
+    A loss below the hidden fall may repeat by chance. So it has to be an exact fit, or
     else the point has to come back too.
     """
     size = jnp.abs(first.value) / rounding
     move, gap = (
         vectors.norm(vectors.add(x, -1, first.point)) for x in (start, again.point)
     )
-    is_telling = (size <= noise.NEGLIGIBLE) | (size >= DOUBTED_FALL)
-    is_telling |= gap <= noise.NEGLIGIBLE * move
-    return is_telling & (jnp.abs(again.value - first.value) <= rounding)
+    is_evidence = (size <= noise.NEGLIGIBLE_GAIN) | (size >= HIDDEN_FALL)
+    is_evidence |= gap <= _RETURN_SHARE * move
+    return is_evidence & (jnp.abs(again.value - first.value) <= rounding)
 
 
-def _verdict(contest: _Contest, is_doubted: Array) -> Array:
-    reasons = {
-        Status.NOT_FINITE: ~descent.is_finite(contest.best.here),
-        Status.MAX_STEPS: contest.was_cut_short,
-        Status.STALLED: (contest.best.state.stage == Stage.STALLED) | is_doubted,
-    }
-    status = jnp.select(list(reasons.values()), list(reasons), Status.CONVERGED)
-    return status.astype(jnp.int32)
-
-
-def _started(
-    problem: Problem, best: Progress, point: Vector, is_new: Array
-) -> Progress:
+def _started(problem: Problem, best: State, point: Vector, is_new: Array) -> State:
     """A new descent from the point, or else the first one, with its own memory."""
-    here = problem.evaluate(
-        problem.nearest(vectors.where(is_new, point, best.here.point))
-    )
-    empty = memory.empty(point, len(best.state.pairs.weights_memory))
-    state = vectors.where(is_new, empty, best.state)
-    return best._replace(here=here, state=state).with_state(
-        pairs=state.pairs._replace(params=here.point),
-        evaluations=best.state.evaluations + 1,
+    point = problem.nearest(vectors.where(is_new, point, best.here.point))
+    empty = state.empty(point, len(best.pairs.weights_memory))
+    stored = vectors.where(is_new, empty, best.stored())
+    begun = state.opened(stored, problem.evaluate(point), best.history)
+    pairs = begun.pairs._replace(params=point)
+    return begun._replace(
+        pairs=pairs, steps=best.steps, evaluations=best.evaluations + 1
     )

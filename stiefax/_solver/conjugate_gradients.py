@@ -52,20 +52,15 @@ class Iterate(NamedTuple):
 
 
 def solve(
-    model: Model,
-    right: Vector,
-    radius: Array | None,
-    is_enough: Callable[[Iterate], Array],
+    model: Model, right: Vector, radius: Array, is_enough: Callable[[Iterate], Array]
 ) -> Iterate:
     """Iterates for the right-hand side b, until `is_enough` or a curvature ≤ 0.
 
-    A step within a radius may be rough, so it gets the lower of the two limits.
+    A step within a finite radius may be rough, so it gets the lower of the two limits.
     """
     unknowns = sum(stack.size * (1 + jnp.iscomplexobj(stack)) for stack in right)
-    most = float(
-        (max if radius is None else min)(_PRODUCTS_PER_UNKNOWN * unknowns, _PRODUCTS)
-    )
-    squared_radius = jnp.inf if radius is None else radius**2
+    limits = sorted(map(float, (_PRODUCTS_PER_UNKNOWN * unknowns, _PRODUCTS)))
+    most = jnp.where(jnp.isfinite(radius), *limits)
 
     def advance(state: Iterate) -> Iterate:
         # Vectors of length 1 keep all products in range.
@@ -80,7 +75,7 @@ def solve(
         curvature, slope = vectors.dot(direction, image), product / length
 
         along = vectors.dot(state.step, direction)
-        room = jnp.maximum(squared_radius - vectors.dot(state.step, state.step), 0)
+        room = jnp.maximum(radius**2 - vectors.dot(state.step, state.step), 0)
         to_boundary = jnp.sqrt(along**2 + room) - along
         to_minimum = slope / curvature
         crosses = ~(curvature > 0) | (to_minimum > to_boundary)

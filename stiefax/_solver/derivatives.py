@@ -24,6 +24,8 @@ from stiefax._solver.vectors import Vector
 
 # The relative error that a derivative may have.
 _ACCURACY = 0.01
+# The shift, in units of a symmetry's eigenvalues. Refining squares their share to 0.4%.
+_SHIFT = 16
 Map = Callable[[Vector], Vector]
 
 
@@ -105,7 +107,7 @@ def _solve_hessian(
     # gradient, or as a rounding error. Beside the shift they have to be negligible.
     slopes = vectors.leaf_norms(scaled(found.tangent)) * vectors.leaf_norms(moves)
     slope = jnp.max(slopes / constant.sizes(found.point))
-    solver = _Solver(precondition, (slope + accuracy) / noise.NEGLIGIBLE, converged)
+    solver = _Solver(precondition, _SHIFT * (slope + accuracy), converged)
 
     def solve(multiply: Map, right: Vector) -> Vector:
         return solver.checked(multiply, [right])
@@ -177,7 +179,7 @@ class _Solver(NamedTuple):
                     lambda vector: vectors.add(multiply(vector), self.shift, vector),
                     vectors.where(projects, image, vectors.add(unit, -1, image)),
                     tol=0,
-                    atol=jnp.where(projects, null_image, noise.MARGIN * epsilon(unit)),
+                    atol=jnp.where(projects, null_image, noise.SAFETY * epsilon(unit)),
                     # A preconditioner would make the projection oblique.
                     M=lambda x: vectors.where(projects, x, self.precondition(x)),
                 )

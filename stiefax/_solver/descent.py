@@ -1,66 +1,71 @@
-"""From a start to the nearest local minimum.
+"""From a start to the nearest local minimum, in one loop.
 
-    L-BFGS  →  Newton's method  →  the search for a saddle  →  converged
+    L-BFGS  →  Newton's method  →  the search for a saddle  →  at a minimum
        ↑                                     │
-       └─────────────────────────────────────┘  if there is one
+       └─────────────────────────────────────┘  if it finds a lower point
 
-The state notes which part is at work, so a descent that was cut short can go on.
+In each round a part proposes a direction, one line search follows it, and the part
+takes note of the result. So a descent that was cut short can go on from its state.
 """
+
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from stiefax._solver import quasi_newton, saddles, trust_region, vectors
-from stiefax._solver.memory import Stage
-from stiefax._solver.problem import Position, Problem
-from stiefax._solver.progress import Limits, Progress
-from stiefax._solver.saddles import Finding
-
-Descent = tuple[Progress, Finding]
+from stiefax._solver import line_search, newton, quasi_newton, vectors
+from stiefax._solver.problem import Problem
+from stiefax._solver.state import Limits, Stage, State
 
 
-def descend(problem: Problem, start: Progress, limits: Limits) -> Descent:
-    """Where the descent ends, and what the last search for a saddle saw."""
+def descend(problem: Problem, start: State, limits: Limits) -> State:
+    can_start = start.here.is_finite
 
-    def has_steps_left(descent: Descent) -> Array:
-        return limits.allow_a_step(descent[0])
+    def is_active(state: State) -> Array:
+        return can_start & ~state.has_terminated & (state.steps < limits.max_steps)
 
-    def to_stationary_point(progress: Progress) -> Progress:
-        is_wanted = progress.state.stage == Stage.LBFGS
-        progress, is_spent = quasi_newton.run(problem, progress, limits, is_wanted)
-        progress = progress.entering(Stage.NEWTON, is_spent)
-        is_wanted = progress.state.stage == Stage.NEWTON
-        end = trust_region.run(problem, progress, limits, is_wanted)
-        stage = jnp.where(end.is_stationary, Stage.SADDLE_SEARCH, Stage.STALLED)
-        return end.progress.entering(stage, end.has_ended)
+    def is_lbfgs_round(state: State) -> Array:
+        return _any_in_batch(is_active(state) & (state.stage == Stage.LBFGS))
 
-    def leave_saddle(descent: Descent) -> Descent:
-        progress, has_left, finding = saddles.leave(problem, descent[0])
-        stage = jnp.where(finding.is_minimum, Stage.CONVERGED, Stage.STALLED)
-        return progress.entering(jnp.where(has_left, Stage.LBFGS, stage)), finding
-
-    def one_round(descent: Descent) -> Descent:
-        # This loop runs once at most. Under `vmap`, a `cond` would always run.
-        return jax.lax.while_loop(
-            lambda x: (x[0].state.stage == Stage.SADDLE_SEARCH) & has_steps_left(x),
-            leave_saddle,
-            (to_stationary_point(descent[0]), descent[1]),
+    def goes_on(state: State) -> Array:
+        # Under `vmap`, Newton's dear steps wait until the whole batch can share them.
+        return is_active(state) & (
+            is_lbfgs_round(state) == (state.stage == Stage.LBFGS)
         )
 
-    can_start = is_finite(start.here)
-    return jax.lax.while_loop(
-        lambda x: can_start & ~x[0].state.has_ended & has_steps_left(x),
-        one_round,
-        (start, nothing_found(start.here)),
-    )
+    def by_lbfgs(state: State) -> Any:
+        return *quasi_newton.propose(problem, state, limits), newton.no_forecast(state)
+
+    def step(state: State) -> State:
+        by_newton = functools.partial(newton.propose, problem, limits=limits)
+        state, proposal, forecast = jax.lax.cond(
+            is_lbfgs_round(state), by_lbfgs, by_newton, state
+        )
+        there, distance, trials = line_search.search(problem, state.here, proposal)
+        # A search without a trial is no step, and nor is a scan that found nothing.
+        is_step = jnp.where(proposal.is_scan, distance != 0, trials > 0)
+        moved = state._replace(
+            here=there,
+            steps=state.steps + is_step,
+            evaluations=state.evaluations + trials,
+        ).recorded_since(state.steps)
+        return vectors.where(
+            state.stage == Stage.LBFGS,
+            quasi_newton.note(moved, proposal, distance),
+            newton.note(moved, state.here, forecast, distance, limits),
+        )
+
+    return jax.lax.while_loop(goes_on, step, start)
 
 
-def nothing_found(here: Position) -> Finding:
-    return Finding(
-        jnp.array(False), jnp.zeros_like(here.value), vectors.times(0, here.point)
-    )
+@jax.custom_batching.custom_vmap
+def _any_in_batch(flag: Array) -> Array:
+    """The flag. Under `vmap` it is one for the batch, so a `cond` runs one branch."""
+    return flag
 
 
-def is_finite(here: Position) -> Array:
-    return jnp.isfinite(here.value) & jnp.isfinite(vectors.norm(here.tangent))
+@_any_in_batch.def_vmap
+def _reduce_batch(size: int, is_batched: Any, flags: Array) -> tuple[Array, bool]:
+    return _any_in_batch(jnp.any(flags)), False

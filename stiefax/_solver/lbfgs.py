@@ -14,11 +14,10 @@ from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise, parts
 from stiefax._leaves.masks import Mask
 from stiefax._optim import states
-from stiefax._solver import challenges, memory, problem, quasi_newton, vectors
-from stiefax._solver.memory import Memory, Stage, State
+from stiefax._solver import challenges, problem, quasi_newton, vectors
 from stiefax._solver.problem import Position, Problem
-from stiefax._solver.progress import Limits, Progress
 from stiefax._solver.solution import Status
+from stiefax._solver.state import Limits, Memory, Stage, State, empty, opened
 from stiefax._solver.unknowns import Unknowns
 from stiefax._solver.vectors import Vector
 from stiefax._step import repair
@@ -35,7 +34,7 @@ class CayleyLBFGSState(NamedTuple):
     @property
     def converged(self) -> Array:
         """Whether the last update found its point converged, as `minimize` would."""
-        return self.memory.opened().stage == Stage.CONVERGED
+        return self.memory.stage == Stage.AT_MINIMUM
 
 
 def cayley_lbfgs(
@@ -49,7 +48,8 @@ def cayley_lbfgs(
     It is called as `optax.lbfgs` is, and moves constrained and free leaves together.
     A determinant keeps its sign. An update is zero if the line search fails, and once
     `state.converged` is true. The first update of a start off the manifold only
-    moves it there. Extra arguments of `update` go to `value_fn`.
+    moves it there. The update that confirms a minimum may run whole further descents,
+    of up to a thousand steps. Extra arguments of `update` go to `value_fn`.
 
     Args:
       mask: as in `minimize`.
@@ -84,11 +84,11 @@ def cayley_lbfgs(
         selected = {path: leaves[path] for path in unknowns.layouts}
         states.warn_if_off_manifold(selected, repair=True)
         parts.check_rotations(selected, unknowns.layouts)
-        empty = memory.empty(leaves, memory_size).stored()
+        memory = empty(leaves, memory_size)
         return CayleyLBFGSState(
-            value=jnp.full_like(empty.unit, jnp.inf),
+            value=jnp.full_like(memory.unit, jnp.inf),
             grad=optax.tree.zeros_like(unknowns.only(params)),
-            memory=empty,
+            memory=memory,
             selection=parts.selection(params, unknowns.layouts),
         )
 
@@ -151,38 +151,38 @@ def _update(
     posed: Problem, point: Vector, value: Array, gradient: Vector, stored: Memory
 ) -> tuple[Vector, Position, Memory]:
     here = Position(point, value, gradient, posed.project(point, gradient))
-    start = Progress(here, _reopened(stored, here), jnp.int32(0), None)
+    start = _reopened(stored, here)
     end, status = challenges.solve(posed, start, Limits(), 1, tries_signs=False)
     # A challenge that has failed, or has moved the point, leaves it unconverged.
     has_moved = end.here.value != value
-    state = end.state.entering(
-        jnp.where(has_moved, Stage.LBFGS, Stage.STALLED),
-        end.state.has_ended & (has_moved | (status != Status.CONVERGED)),
-    )
+    stored = end.entering(
+        jnp.where(has_moved, Stage.LBFGS, Stage.STUCK),
+        end.has_terminated & (has_moved | (status != Status.CONVERGED)),
+    ).stored()
 
     # What was known at a point off the manifold is of no use on it.
     found: Any = posed.on_manifold(_restore, here.point)
     restored, disturbed = leafwise.unzip(found, 2)
     point = problem.replaced(here.point, restored)
     unevaluated = here._replace(point=point, value=jnp.full_like(here.value, jnp.inf))
-    empty = memory.empty(point, len(stored.pairs.weights_memory))
+    afresh = empty(point, len(stored.pairs.weights_memory))
     is_off = jnp.any(jnp.array([jnp.any(each) for each in disturbed.values()]))
-    there, state = vectors.where(is_off, (unevaluated, empty), (end.here, state))
+    there, stored = vectors.where(is_off, (unevaluated, afresh), (end.here, stored))
 
     # Adding 0·gradient shows a NaN in its own matrix, as the other optimisers do.
     change = vectors.add(vectors.add(there.point, -1, here.point), 0, here.tangent)
-    return change, there, state.stored()
+    return change, there, stored
 
 
 def _reopened(stored: Memory, here: Position) -> State:
     """A solve that has ended starts again if the point or the loss has changed."""
-    state, pairs = stored.opened(), stored.pairs
+    state, pairs = opened(stored, here), stored.pairs
     has_changed = vectors.norm(vectors.add(here.point, -1, pairs.params)) > 0
     has_changed |= vectors.norm(here.tangent) > 2 * state.unit * vectors.norm(
         pairs.updates
     )
-    state = state.entering(Stage.LBFGS, state.has_ended & has_changed)
-    return quasi_newton.remember(state, here)
+    state = state.entering(Stage.LBFGS, state.has_terminated & has_changed)
+    return quasi_newton.remember(state)
 
 
 def _restore(point: Array) -> tuple[Array, Array]:

@@ -16,15 +16,14 @@ from stiefax._leaves.masks import Mask
 from stiefax._solver import (
     challenges,
     derivatives,
-    memory,
     problem,
     quasi_newton,
+    state,
     vectors,
 )
-from stiefax._solver.memory import Memory, Stage, State
 from stiefax._solver.problem import Position, Problem
-from stiefax._solver.progress import MAX_STEPS, Limits, Progress
 from stiefax._solver.solution import History, Solution, Status
+from stiefax._solver.state import MAX_STEPS, Limits, Memory, Stage
 from stiefax._solver.unknowns import Unknowns
 from stiefax._solver.vectors import Vector
 
@@ -111,12 +110,17 @@ def _solve(
     fixed, point, resumed, limits = jax.lax.stop_gradient(
         (posed, point, resumed, limits)
     )
-    state = memory.empty(point, memory_size) if resumed is None else _reopened(resumed)
+    stored = state.empty(point, memory_size) if resumed is None else resumed
     history = None
     if recorded_steps is not None:
-        history = History(*jnp.full((2, recorded_steps), jnp.nan, state.unit.dtype))
-    unevaluated = Position(point, jnp.full_like(state.unit, jnp.inf), point, point)
-    start = Progress(unevaluated, state, jnp.int32(0), history)
+        history = History(*jnp.full((2, recorded_steps), jnp.nan, stored.unit.dtype))
+    unevaluated = Position(point, jnp.full_like(stored.unit, jnp.inf), point, point)
+    start = state.opened(
+        stored._replace(evaluations=jnp.int32(0)), unevaluated, history
+    )
+    # The loss may have changed, so an earlier test of the point does not count.
+    was_tested = start.has_terminated | (start.stage == Stage.SADDLE_SEARCH)
+    start = start.entering(Stage.LBFGS, was_tested)
     end, status = challenges.solve(fixed, start, limits, limits.max_steps, True)
 
     converged = status == Status.CONVERGED
@@ -126,20 +130,13 @@ def _solve(
         value,
         vectors.norm(end.here.tangent),
         end.steps,
-        end.state.evaluations,
+        end.evaluations,
         converged,
         status,
         posed.objective(point)[1] if posed.has_aux else None,
         end.history,
-        quasi_newton.remember(end.state, end.here).stored(),
+        quasi_newton.remember(end).stored(),
     )
-
-
-def _reopened(resumed: Memory) -> State:
-    """The loss may have changed, so an earlier test of the point does not count."""
-    state = resumed.opened()._replace(evaluations=jnp.int32(0))
-    was_tested = state.has_ended | (state.stage == Stage.SADDLE_SEARCH)
-    return state.entering(Stage.LBFGS, was_tested)
 
 
 def _resumed(resume: Any, unknowns: Unknowns, memory_size: int) -> Memory | None:

@@ -79,7 +79,7 @@ def around(problem: Problem, here: Position) -> Model:
     # The second projection removes the rounding error of a large normal component.
     gradient = vectors.divided(problem.project(point, here.tangent), loss_scale)
     gradient = vectors.times(lengths, gradient)
-    slopes = vectors.leaf_norms(gradient) + noise.NEGLIGIBLE * rounding
+    slopes = vectors.leaf_norms(gradient) + noise.NEGLIGIBLE_GAIN * rounding
     shift = vectors.spread(2 * slopes, point)
     return Model(
         problem,

@@ -9,10 +9,13 @@ from stiefax._solver.problem import Position, Problem, epsilon
 
 # The loss is evaluated at this many points nearby, to see its rounding error.
 SAMPLES = 3
-# A bound on rounding errors is this many times those that were seen or expected.
-MARGIN = 4
-# So a fall of one part in MARGIN of the noise is real. As much less again is ignored.
-NEGLIGIBLE = 1 / MARGIN**2
+# A move of this many machine epsilons makes every entry round afresh.
+_NEARBY_EPSILONS = 4
+# A bound on rounding errors is this many times those that were seen or expected. Three
+# samples seldom miss the largest by more.
+SAFETY = 4
+# So a fall of one part in SAFETY of the noise is real. As much less again is ignored.
+NEGLIGIBLE_GAIN = 1 / SAFETY**2
 
 
 def expected(problem: Problem, here: Position) -> Array:
@@ -26,8 +29,7 @@ def expected(problem: Problem, here: Position) -> Array:
 
 def measured(problem: Problem, here: Position) -> Array:
     """The expected noise misses cancellation inside the loss, so this samples it."""
-    # A move of a few machine epsilons makes every entry round afresh.
-    relative = MARGIN * epsilon(here.point)
+    relative = _NEARBY_EPSILONS * epsilon(here.point)
 
     def deviation(seed: Array) -> Array:
         change = vectors.times(vectors.pattern(here.point, seed), here.point)
@@ -39,4 +41,4 @@ def measured(problem: Problem, here: Position) -> Array:
     largest = jnp.max(deviations, where=jnp.isfinite(deviations), initial=0)
     # Below this, the loss and its gradient underflow.
     least = float(jnp.finfo(largest.dtype).tiny) / epsilon(here.point)
-    return jnp.maximum(MARGIN * (expected(problem, here) + largest), least)
+    return jnp.maximum(SAFETY * (expected(problem, here) + largest), least)

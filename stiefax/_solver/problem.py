@@ -28,6 +28,10 @@ class Position(NamedTuple):
     gradient: Vector
     tangent: Vector
 
+    @property
+    def is_finite(self) -> Array:
+        return jnp.isfinite(self.value) & jnp.isfinite(vectors.norm(self.tangent))
+
 
 @functools.partial(
     jax.tree_util.register_dataclass,

@@ -15,9 +15,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from stiefax._solver import line_search, noise, vectors
-from stiefax._solver.memory import Pairs, State
-from stiefax._solver.problem import Position, Problem, epsilon
-from stiefax._solver.progress import MAX_STEPS, Limits, Progress
+from stiefax._solver.line_search import Proposal
+from stiefax._solver.problem import Problem, epsilon
+from stiefax._solver.state import MAX_STEPS, Limits, Pairs, Stage, State
 from stiefax._solver.vectors import Vector
 
 # A leaf gets its own scale only as far as that differs from the common one by more than
@@ -25,51 +25,48 @@ from stiefax._solver.vectors import Vector
 _SCALE_SCATTER = 4.0
 # L-BFGS crawls if its gradient has not fallen tenfold in this many steps, or if it has
 # taken three times as many. That leaves two fifths of the default steps for the rest.
-CRAWLING_STEPS = MAX_STEPS // 5
+_CRAWLING_STEPS = MAX_STEPS // 5
+# A step of fewer roundings of the point is too short to give a pair with a digit in it.
+_LEAST_STEP_ROUNDINGS = 16
+# The noise is not measured here. A sum of a few hundred terms has this many times the
+# expected rounding error.
+_UNMEASURED_NOISE = 16
 
 
-def run(
-    problem: Problem, start: Progress, limits: Limits, is_wanted: Array
-) -> tuple[Progress, Array]:
-    """Takes steps while they gain. Also tells if it is spent, and not cut short."""
-
-    def step(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
-        progress, here = carry[0], carry[0].here
-        state = remember(progress.state, here)
-        gradient_norms = vectors.leaf_norms(here.gradient) / state.unit
-        ascent = _inverse_hessian_product(
-            problem, state.pairs, gradient_norms, state.reach
-        )
-        gain, length = vectors.dot(here.tangent, ascent), vectors.norm(ascent)
-
-        expected = noise.expected(problem, here)
-        is_level = gain <= noise.NEGLIGIBLE * expected
-        # At an exact fit the noise vanishes with the loss, so the length has to tell.
-        rounding = epsilon(ascent) * vectors.norm(here.point)
-        is_level |= noise.NEGLIGIBLE * length <= rounding
-        crawls = state.slow_steps >= CRAWLING_STEPS
-        crawls |= state.pairs.count >= 3 * CRAWLING_STEPS
-        is_spent = is_level | crawls | limits.tolerates(here)
-
-        # This allows for the rounding errors of a long sum, without measuring them.
-        allowance = expected / noise.NEGLIGIBLE
-        most_trials = jnp.where(is_spent, 0, line_search.MOST_TRIALS)
-        there, distance, trials = line_search.search(
-            problem, here, vectors.times(-1, ascent), -gain, allowance, most_trials
-        )
-        reach = jnp.minimum(distance * length, 1).astype(state.reach.dtype)
-        state = state._replace(slow_steps=state.slow_steps + 1, reach=reach)
-        return progress._replace(state=state).moved_to(there, trials), distance == 0
-
-    def goes_on(carry: tuple[Progress, Array]) -> Array:
-        return is_wanted & ~carry[1] & limits.allow_a_step(carry[0])
-
-    return jax.lax.while_loop(goes_on, step, (start, jnp.array(False)))
+def propose(problem: Problem, state: State, limits: Limits) -> tuple[State, Proposal]:
+    """The next direction, with no trial for it once L-BFGS can gain no more."""
+    state, here = remember(state), state.here
+    gradient_norms = vectors.leaf_norms(here.gradient) / state.unit
+    ascent = _inverse_hessian_product(
+        problem, state.pairs, gradient_norms, state.first_length
+    )
+    gain, expected = vectors.dot(here.tangent, ascent), noise.expected(problem, here)
+    terminates = (gain <= noise.NEGLIGIBLE_GAIN * expected) | limits.tolerates(here)
+    # At an exact fit the noise vanishes with the loss, so the length has to tell.
+    rounding = epsilon(ascent) * vectors.norm(here.point)
+    terminates |= vectors.norm(ascent) <= _LEAST_STEP_ROUNDINGS * rounding
+    terminates |= state.steps_since_fall >= _CRAWLING_STEPS
+    terminates |= state.pairs.count >= 3 * _CRAWLING_STEPS
+    return state, Proposal(
+        vectors.times(-1, ascent),
+        -gain,
+        _UNMEASURED_NOISE * expected,
+        jnp.where(terminates, 0, jnp.int32(line_search.MOST_TRIALS)),
+        is_scan=jnp.array(False),
+    )
 
 
-def remember(state: State, here: Position) -> State:
+def note(state: State, proposal: Proposal, distance: Array) -> State:
+    """After the line search. Without a step, Newton's method takes over."""
+    return state._replace(
+        steps_since_fall=state.steps_since_fall + 1,
+        first_length=jnp.minimum(distance * vectors.norm(proposal.direction), 1),
+    ).entering(Stage.NEWTON, distance == 0)
+
+
+def remember(state: State) -> State:
     """Adds the pair of the last step, and makes this point the current one."""
-    pairs, slope = state.pairs, vectors.norm(here.tangent)
+    here, pairs, slope = state.here, state.pairs, vectors.norm(state.here.tangent)
     step = vectors.add(here.point, -1, pairs.params)
     change = vectors.add(vectors.divided(here.tangent, state.unit), -1, pairs.updates)
     step_norms = vectors.leaf_norms(step)
@@ -92,8 +89,8 @@ def remember(state: State, here: Position) -> State:
         diff_updates_memory=vectors.times(factor, pairs.diff_updates_memory),
         weights_memory=pairs.weights_memory / factor.astype(pairs.weights_memory.dtype),
     )
-    slow_steps = jnp.where(has_fallen, 0, state.slow_steps)
-    return state._replace(pairs=pairs, unit=unit, slow_steps=slow_steps)
+    count = jnp.where(has_fallen, 0, state.steps_since_fall)
+    return state._replace(pairs=pairs, unit=unit, steps_since_fall=count)
 
 
 def _appended(pairs: Pairs, step: Vector, change: Vector) -> Pairs:

@@ -16,8 +16,8 @@ class Status(enum.IntEnum):
     """Why a solve stopped. `Solution.status` is an integer array equal to one of these.
 
     Attributes:
-      CONVERGED: the point is no saddle and no maximum. The loss cannot fall by more
-        than its rounding error, or the tangent gradient has met the given `tolerance`.
+      CONVERGED: the solver's tests found nothing lower nearby. The loss's model cannot
+        fall beyond rounding, or the tangent gradient has met the given `tolerance`.
       MAX_STEPS: the steps ran out. `resume` goes on from there.
       STALLED: no step lowers the loss, but a minimum cannot be confirmed. The loss has
         a kink or turns NaN nearby, or the data need centring or a wider dtype.

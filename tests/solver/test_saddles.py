@@ -71,6 +71,35 @@ def test_a_symmetric_start_in_both_interfaces():
     assert_close(height(point), -1)
 
 
+PAULI = np.array(
+    [[[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]], "complex64"
+)
+
+
+@pytest.mark.parametrize("tolerance", [None, 1e-4])
+@pytest.mark.slow
+def test_a_maximum_where_the_hessian_of_a_modulus_is_zero_or_nan(tolerance):
+    def infidelity(unitary, gate):
+        return 1 - jnp.abs(jnp.vdot(gate, unitary)) ** 2 / 4
+
+    for gate in PAULI:
+        start = jnp.eye(2, dtype="complex64")
+        found = stiefax.minimize(infidelity, start, args=(gate,), tolerance=tolerance)
+        assert found.converged and abs(found.value) < 1e-6
+
+
+@pytest.mark.parametrize("power", [3, 4])
+@pytest.mark.slow(keep=["4"])
+def test_an_axis_on_which_the_data_are_zero(power):
+    data = oracle.normal((50, 4)) * np.float32([0, 1, 2, 3])
+
+    def loss(weights):
+        return -jnp.mean((data @ weights) ** power)
+
+    found = stiefax.minimize(loss, jnp.eye(4)[0], "sphere")
+    assert found.converged and found.value < -1
+
+
 @pytest.mark.slow
 def test_stiff_principal_components(x64):
     values = np.array([1e4, *np.linspace(2, 1, 29)])
