@@ -132,13 +132,16 @@ def whitening(gram: ArrayLike, *, rank: int | None = None) -> Array:
       gram: B, which is Hermitian and positive semidefinite, such as a covariance. Any
         other is refused, or gives NaN under `jit`.
       rank: r. `None` keeps every direction that the dtype resolves, and cannot be used
-        under `jit`. More than those is refused, or gives NaN under `jit`.
+        under `jit`. More than those is refused, or gives NaN under `jit`. `None` is
+        refused too if a float32 B has a weak direction that may be only rounding.
 
     Examples:
       >>> import jax.numpy as jnp, stiefax
       >>> print(abs(stiefax.geometry.whitening(jnp.diag(jnp.array([4.0, 0.0])))).T)
       [[0.5 0. ]]
     """
+    # JAX may cast a float64 array down, but it was still summed accurately.
+    is_accurate = getattr(gram, "dtype", "float64") in ("float64", "complex128")
     gram = _square(gram)
     if rank is not None:
         checks.count("rank", rank)
@@ -148,7 +151,7 @@ def whitening(gram: ArrayLike, *, rank: int | None = None) -> Array:
             "Give one matrix of at least 32 bits, and a rank up to its size. For a "
             "batch, use jax.vmap."
         )
-    return whitened.whitening(gram, rank)
+    return whitened.whitening(gram, rank, is_accurate)
 
 
 def _retract(point: Array, step: Array, iterations: int | None) -> Array:

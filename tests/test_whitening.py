@@ -82,6 +82,48 @@ def test_what_cannot_be_whitened_is_refused_or_nan(gram, rank, message):
     assert np.isnan(jax.jit(lambda x: whitening(x, rank=rank))(np.float32(gram))).all()
 
 
+@pytest.mark.slow
+def test_indicator_columns_get_no_direction_of_their_own():
+    random, outcomes = np.random.default_rng(0), set()
+    for shares in random.dirichlet([5, 5, 5], 12):
+        labels = random.choice(3, 60_000, p=shares)
+        for data in (np.eye(3)[labels], np.eye(3)[np.sort(labels)]):
+            gram = jnp.cov(np.float32(data).T)
+            assert whitening(np.cov(data.T)).shape == (3, 2)
+            images = (data - data.mean(0)) @ whitening(gram, rank=2)
+            assert_close(np.cov(images.T), np.eye(2), 5e-3)
+            try:
+                outcomes.add(whitening(gram).shape[1])
+            except ValueError as refusal:
+                outcomes.add("rank=" in str(refusal) and "np.cov" in str(refusal))
+    assert 2 in outcomes and outcomes <= {2, True}
+
+
+@pytest.mark.parametrize("error", [-6e-4, 6e-4])
+def test_an_eigenvalue_of_the_size_of_a_long_sums_error(error):
+    gram = 1.5 * np.eye(3) - 0.5 + error / 3
+    if error < 0:
+        assert whitening(np.float32(gram)).shape == (3, 2)
+        with pytest.raises(ValueError, match="positive semidefinite"):
+            whitening(gram)
+    else:
+        assert whitening(gram).shape == (3, 3)
+        with pytest.raises(ValueError, match=r"rank=.*np\.cov"):
+            whitening(np.float32(gram))
+
+
+@pytest.mark.slow
+def test_a_weak_true_direction_is_never_dropped():
+    data = sklearn.datasets.load_breast_cancer().data
+    assert (
+        whitening(jnp.cov(data.T)).shape == whitening(np.cov(data.T)).shape == (30, 30)
+    )
+    three = data[:, [0, 2, 5]].T
+    assert whitening(np.cov(three)).shape == (3, 3)
+    with pytest.raises(ValueError, match="rank="):
+        whitening(jnp.cov(three))
+
+
 def test_misuse_is_refused():
     with pytest.raises(ValueError, match="Pass rank="):
         jax.jit(whitening)(jnp.eye(2))

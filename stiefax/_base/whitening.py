@@ -12,11 +12,15 @@ from stiefax._base.linalg import adjoint, inner, matmul
 
 # A covariance's entries are sums, which are wrong by up to this many machine epsilons.
 _EPSILONS = 16
+# A single-precision sum of 60,000 indicators leaves a zero eigenvalue at up to ±6e-4.
+# One that small is suspect if the next larger one is this many times as large.
+_SUMMATION_ERROR, _GAP = 1e-3, 100
 # The derivatives of the kept subspace are right up to this order.
 _ORDERS = 3
 
 
-def whitening(gram: Array, rank: int | None) -> Array:
+def whitening(gram: Array, rank: int | None, is_accurate: bool) -> Array:
+    """`is_accurate` says that the matrix was summed in double precision."""
     rounding = _EPSILONS * linalg.epsilon(gram)
     variances = jnp.real(jnp.diagonal(gram))
     roots = jnp.sqrt(jnp.abs(jax.lax.stop_gradient(variances)))
@@ -35,12 +39,16 @@ def whitening(gram: Array, rank: int | None) -> Array:
         vectors[:, ::-1],
         rounding * linalg.norm(fixed),
     )
-    is_valid = (values[-1] >= -noise) & (linalg.norm(linalg.skew(fixed)) <= noise)
+    error = noise if is_accurate else jnp.maximum(noise, _SUMMATION_ERROR)
+    # A negative eigenvalue shows that positive ones of its size can be errors too.
+    is_suspect = (values[:-1] >= _GAP * values[1:]) | (values[1:] <= -2 * values[-1])
+    is_ambiguous = jnp.any(is_suspect & (noise < values[1:]) & (values[1:] < error))
+    is_valid = (values[-1] >= -error) & (linalg.norm(linalg.skew(fixed)) <= noise)
     # The rows that were left out must obey the Cauchy–Schwarz inequality too.
     limits = 2 * jnp.outer(roots + least, roots + least)
     is_valid &= jnp.all(jnp.abs(gram) <= limits)
     resolved = jnp.sum(values > noise)
-    rank = _checked_rank(rank, is_valid, resolved)
+    rank = _checked_rank(rank, is_valid, is_ambiguous, resolved)
 
     basis = _leading_subspace(scaled - fixed, values, vectors, rank, noise)
     factor = jnp.linalg.cholesky(inner(basis, matmul(scaled, basis)))
@@ -52,7 +60,9 @@ def whitening(gram: Array, rank: int | None) -> Array:
     )
 
 
-def _checked_rank(rank: int | None, is_valid: Array, resolved: Array) -> int:
+def _checked_rank(
+    rank: int | None, is_valid: Array, is_ambiguous: Array, resolved: Array
+) -> int:
     try:
         is_known_valid, found = bool(is_valid), int(resolved)
     except jax.errors.ConcretizationTypeError as error:
@@ -67,6 +77,12 @@ def _checked_rank(rank: int | None, is_valid: Array, resolved: Array) -> int:
             "gram is not finite, Hermitian and positive semidefinite, allowing for "
             "rounding. Form a covariance from centred data, as in x.T @ x, with the "
             'matmul precision "highest".'
+        )
+    if rank is None and is_ambiguous:
+        raise ValueError(
+            "gram has a direction so weak that it may be only the rounding of a "
+            "float32 sum, as with one-hot columns. Pass rank= if you know it, or form "
+            "gram in float64, as NumPy's np.cov does."
         )
     if found < (rank or 1):
         raise ValueError(
