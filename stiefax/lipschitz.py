@@ -209,7 +209,8 @@ def certified_radius(
 
     Args:
       network: as in `bound`. It returns logits `(batch, classes)`, or their softmax.
-        One logit means two classes, split at 0.
+        One logit, or its sigmoid, means two classes, split at 0. Any other single
+        output is refused unless it is seen to take both signs.
       inputs: a batch, on which the network is run whole.
       labels: integers. A misclassified example has the radius 0. `None` certifies the
         network's own predictions.
@@ -222,7 +223,7 @@ def certified_radius(
     """
     program = certificates.traced(network, inputs)
     inputs = np.asarray(inputs, program.input.dtype)
-    classes = certificates.class_count(program)
+    classes = certificates.class_count(network, inputs)
     if labels is not None:
         labels = np.asarray(_checked_labels(labels, (len(inputs), classes)))
     return certificates.radii(network, program, inputs, labels)

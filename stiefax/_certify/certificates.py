@@ -12,8 +12,8 @@ import scipy.sparse
 from stiefax._certify import interpreter, measurement, mixing, program
 from stiefax._certify.graph import Entries, Graph
 from stiefax._certify.measurement import ROUNDING, Network, Reading
+from stiefax._certify.probabilities import without_probabilities
 from stiefax._certify.program import Program
-from stiefax._certify.softmax import without_final_softmax
 
 # The largest rounding error that was seen is multiplied by this, to cover unseen ones.
 _MARGIN = 4
@@ -69,37 +69,48 @@ def _lengths(inputs: np.ndarray) -> np.ndarray:
     return np.linalg.norm(inputs.reshape(len(inputs), -1).astype(float), axis=1)
 
 
+def _read(
+    single: Program, pair: Program, inputs: np.ndarray
+) -> tuple[Graph, Entries, Reading]:
+    """Reads the programs for one example and for two, and checks what it must trust."""
+    (graph, entries), reading = interpreter.read(single), Reading(single, len(inputs))
+    if mixing.examples_meet(pair):
+        raise measurement.unlike_alone()
+    if single.has_assumption:
+        measurement.attack_assumptions(pair, reading, inputs, _bound(graph, entries))
+    return graph, entries, reading
+
+
 @np.errstate(all="ignore")
 def bound(network: Network, single: Program, inputs: np.ndarray) -> float:
-    found = _bound(*interpreter.read(single))
     for_batch = functools.partial(
         _for_batch, network, shape=inputs.shape, dtype=inputs.dtype
     )
-    if mixing.examples_meet(for_batch(2)):
-        raise measurement.unlike_alone()
-    reading, lengths = Reading(single, len(inputs)), _lengths(inputs)
+    graph, entries, reading = _read(single, for_batch(2), inputs)
+    found, lengths = _bound(graph, entries), _lengths(inputs)
     lengths = np.where(lengths > 0, lengths, 1) / 10
-    whole = functools.partial(for_batch, len(inputs))
-    measurement.rounding(
-        _on_device(network), whole, reading, inputs, reading(inputs), lengths, found
-    )
-    measurement.require_no_steeper_move(reading, inputs, lengths, found)
+    whole, run = functools.partial(for_batch, len(inputs)), _compiled(network, inputs)
+    measurement.rounding(run, whole, reading, inputs, reading(inputs), lengths, found)
     return found
 
 
-def _on_device(network: Network) -> Network:
-    return lambda inputs: network(jnp.asarray(inputs))
+def _compiled(network: Network, inputs: np.ndarray) -> Network:
+    """As an argument, a parameter is not copied into the program and folded there."""
+    traced = jax.make_jaxpr(lambda x: network(x))(inputs)
+    run = jax.jit(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
+    return functools.partial(run, traced.consts)
 
 
-def class_count(single: Program) -> int:
-    """The number of classes that a program's logits stand for."""
-    shapes = [np.shape(output) for output in single.outputs]
-    if len(shapes) != 1 or shapes[0][:1] != (1,) or len(shapes[0]) > 2:
+def class_count(network: Network, inputs: np.ndarray) -> int:
+    """The number of classes. A squeeze can hide the axis of a batch of one."""
+    pair = jax.ShapeDtypeStruct((2, *inputs.shape[1:]), inputs.dtype)
+    shapes = [x.shape for x in jax.make_jaxpr(lambda x: network(x))(pair).out_avals]
+    if len(shapes) != 1 or shapes[0][:1] != (2,) or len(shapes[0]) > 2:
         raise ValueError(
-            f"For a batch of one, the network returns arrays of the shapes {shapes}. "
+            f"For a batch of two, the network returns arrays of the shapes {shapes}. "
             "Return the logits alone, shaped (batch, classes)."
         )
-    return max(math.prod(shapes[0]), 2)
+    return max(math.prod(shapes[0][1:]), 2)
 
 
 @np.errstate(all="ignore")
@@ -107,22 +118,21 @@ def radii(
     network: Network, traced: Program, inputs: np.ndarray, labels: np.ndarray | None
 ) -> np.ndarray:
     """Each example's least lead over a rival, divided by how fast that can shrink."""
-    single, run = without_final_softmax(traced), _on_device(network)
-    has_softmax = single is not traced
+    single, run = without_probabilities(traced), _compiled(network, inputs)
+    has_probabilities, as_given = single is not traced, run
 
     def for_batch(count: int) -> Program:
         found = _for_batch(network, count, inputs.shape, inputs.dtype)
-        return without_final_softmax(found) if has_softmax else found
+        return without_probabilities(found) if has_probabilities else found
 
-    graph, entries = interpreter.read(single)
-    if mixing.examples_meet(for_batch(2)):
-        raise measurement.unlike_alone()
-    if has_softmax:
-        # A softmax saturates and hides errors, so its logits are compared.
+    graph, entries, reading = _read(single, for_batch(2), inputs)
+    if has_probabilities:
+        # Probabilities saturate and hide errors, so their logits are compared.
         as_it_runs = program.trace(network, inputs.shape, inputs.dtype)
-        run = without_final_softmax(as_it_runs).run
-    reading, bound = Reading(single, len(inputs)), _bound(graph, entries)
-    logits = reading(inputs)
+        run = _compiled(without_probabilities(as_it_runs).run, inputs)
+    logits, bound = reading(inputs), _bound(graph, entries)
+    if entries.size == 1:
+        measurement.require_both_signs(reading, inputs, logits)
     classes = logits if entries.size > 1 else np.hstack([np.zeros_like(logits), logits])
     labels = classes.argmax(axis=1) if labels is None else labels
 
@@ -133,13 +143,14 @@ def radii(
         run, whole, reading, inputs, logits, lengths, bound
     )
     # Logits that differ by less than this can round to one probability.
-    errors += has_softmax * _MARGIN * np.finfo(inputs.dtype).eps
+    errors += has_probabilities * _MARGIN * np.finfo(inputs.dtype).eps
     errors = np.pad(errors, (classes.shape[1] - len(errors), 0))
     found = _radii(classes, labels, errors, _Rates(graph, entries))
     # Large inputs can cancel within the network, so their rounding is allowed for too.
     found -= ROUNDING * _lengths(inputs)
-    if has_softmax:
-        predicted = np.argmax(_on_device(network)(inputs), axis=1)
+    if has_probabilities:
+        given = np.reshape(as_given(inputs), logits.shape)
+        predicted = given.argmax(1) if entries.size > 1 else given[:, 0] > 0.5
         if np.any((found > 0) & (predicted != labels)):
             raise measurement.unlike_alone()
     return np.where(found > 0, found, 0)

@@ -10,7 +10,7 @@ import scipy.sparse
 
 from stiefax._certify import norms
 from stiefax._certify.graph import Entries, Graph, Rows, Terms
-from stiefax._certify.program import Operation, Variable
+from stiefax._certify.program import Operation, Variable, in_float64
 from stiefax._certify.values import Scaling, Value, entries_of, refusal
 
 TWO_FACTORS = "both of its factors depend on the input, as in layer norm or attention"
@@ -72,7 +72,7 @@ def _linear(
         if rows.shape[0] * max(rows.shape[1], entries.size) > _MOST_COEFFICIENTS:
             return None
         rows = rows.toarray() if scipy.sparse.issparse(rows) else rows
-        with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        with in_float64():
             transposed = jax.linear_transpose(function, np.zeros(entries.shape))
             found = np.asarray(jax.vmap(transposed)(rows)[0])
         return [(entries, found.reshape(len(rows), -1))]

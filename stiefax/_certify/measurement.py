@@ -4,7 +4,6 @@ The rules prove a bound for one example, in exact arithmetic. Here the network r
 the user's own batch, dtype and device, so nothing rests on the rules or on the trace.
 """
 
-import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stiefax._certify.program import Program
+from stiefax._certify.program import Program, in_float64
 
 Network = Callable[[Any], Any]
 
@@ -30,13 +29,6 @@ _PLAIN_EPSILONS = 128
 _MOST_ROUNDING = 16 * 2.0**-8
 # Rounds of the power method, which turn a random move towards the steepest one.
 _ROUNDS = 5
-
-
-@contextlib.contextmanager
-def _in_float64() -> Any:
-    """On the CPU, since a TPU lacks float64."""
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        yield
 
 
 class Reading:
@@ -57,7 +49,7 @@ class Reading:
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         parts = []
-        with _in_float64():
+        with in_float64():
             for start in range(0, len(inputs), self.size):
                 # The last part repeats an example, so that one compilation serves all.
                 rows = np.minimum(np.arange(start, start + self.size), len(inputs) - 1)
@@ -128,7 +120,7 @@ def rounding(
     if not np.all(found <= plain):
         # In float64 the rounding is gone, and any other cause of a difference stays.
         program = whole()
-        with _in_float64():
+        with in_float64():
             joint = jax.jit(program.in_float64)(inputs.astype(np.float64))
         if not np.all(_differences(joint, exact) <= plain + ROUNDING * sizes):
             raise unlike_alone()
@@ -139,9 +131,6 @@ def rounding(
             for x in jax.tree.leaves(run(moved))
         ]
         nearby = reading(moved[:_SAMPLES])
-        _require_within(
-            bound, inputs[:_SAMPLES], moved[:_SAMPLES], exact[:_SAMPLES], nearby
-        )
         found = np.maximum(found, _differences(outputs, nearby))
         sizes = np.maximum(sizes, _sizes(nearby, 0))
     if not np.all(found <= _MOST_ROUNDING * sizes):
@@ -153,49 +142,79 @@ def rounding(
     return found
 
 
-def require_no_steeper_move(
-    reading: Reading, inputs: np.ndarray, lengths: np.ndarray, bound: float
+def require_both_signs(reading: Reading, inputs: np.ndarray, exact: np.ndarray) -> None:
+    """One output stands for two classes, split at 0. So some input has to show each."""
+    signs, few = (
+        set(np.sign(exact).flat),
+        np.resize(inputs, (_SAMPLES, *inputs.shape[1:])),
+    )
+    for seed, length in enumerate(np.geomspace(0.1, 1e7, 9) * (1 + _sizes(inputs))):
+        if signs >= {-1, 1}:
+            return
+        moved = perturbed(few, np.full(_SAMPLES, length), seed)
+        signs |= set(np.sign(reading(np.concatenate([moved, 2 * few - moved]))).flat)
+    raise ValueError(
+        "The network has one output, which is read as a logit that splits two classes "
+        "at 0. But no input was found for one of its signs, so it may be a probability "
+        "or a score. Return the logit, less any threshold. If it is one, return "
+        "jnp.stack([0 * logit, logit], -1)."
+    )
+
+
+def attack_assumptions(
+    pair: Program, reading: Reading, inputs: np.ndarray, bound: float
 ) -> None:
-    """Attacks the bound. Derivatives only suggest the moves, and may be untrue."""
+    """Tests what `assume` took on trust: that examples stay apart, and the constant."""
     count = min(reading.size, _SAMPLES)
-    inputs, lengths = inputs[:count].astype(np.float64), lengths[:count]
-    moved, exact = perturbed(inputs, lengths, 0), reading(inputs)
-    try:
-        # Compiled as a whole, a long chain of entrywise derivatives can take minutes.
-        with _in_float64():
-            _, pull_back = jax.vjp(reading.run, inputs)
-            pull_back(exact)
-    except (NotImplementedError, ValueError):
-        # Inside `assume` there may be a loop or a callback without a derivative.
-        return
+    inputs, exact = inputs[:count].astype(np.float64), reading(inputs[:count])
+    lengths = np.linalg.norm(inputs.reshape(count, -1), axis=1)
+    lengths = np.where(lengths > 0, lengths, 1) / 10
+    # A body inside `assume` may round in float32.
+    rounding, together = (
+        _PLAIN_EPSILONS * np.finfo("float32").eps,
+        jax.jit(pair.in_float64),
+    )
+    for seed, length in enumerate(lengths[0] * np.geomspace(1, 1000, 4)):
+        both = perturbed(inputs[[0, 0]], np.full(2, length), seed)
+        with in_float64():
+            joint, alone = together(both), reading(both)
+        if not np.all(_differences(joint, alone) <= rounding * _sizes(alone)):
+            raise unlike_alone()
+
+    moved, pull_back = (
+        perturbed(inputs, lengths, 0),
+        _pull_back(reading, inputs, lengths),
+    )
     for _ in range(_ROUNDS):
         nearby = reading(moved)
-        _require_within(bound, inputs, moved, exact, nearby)
-        with _in_float64():
-            (ascent,) = pull_back(np.nan_to_num(nearby - exact))
-        moves = np.array(ascent).reshape(count, -1)
+        changes = np.nan_to_num(np.where(nearby == exact, 0, nearby - exact))
+        rises = np.linalg.norm(changes, axis=1)
+        allowance = rounding * (_sizes(exact, 1) + _sizes(nearby, 1) + rises)
+        if np.any(rises - allowance > bound * lengths):
+            raise ValueError(
+                f"The network has a slope of {np.max(rises / lengths):.4g} near the "
+                f"inputs, but its reading gave the bound {bound:.4g}. Check each "
+                "constant that was given to assume."
+            )
+        with in_float64():
+            moves = np.array(pull_back(changes)).reshape(count, -1)
         moves *= (lengths / np.linalg.norm(moves, axis=1))[:, None]
         moved = inputs + np.nan_to_num(moves, posinf=0, neginf=0).reshape(inputs.shape)
 
 
-def _require_within(
-    bound: float,
-    inputs: np.ndarray,
-    moved: np.ndarray,
-    before: np.ndarray,
-    after: np.ndarray,
-) -> None:
-    moves = np.linalg.norm(
-        (moved.astype(float) - inputs).reshape(len(inputs), -1), axis=1
-    )
-    changes = np.linalg.norm(np.where(after == before, 0, after - before), axis=1)
-    # A body inside `assume` may round in float32.
-    sizes = _sizes(before, 1) + _sizes(after, 1) + changes
-    allowance = _PLAIN_EPSILONS * np.finfo("float32").eps * sizes
-    is_steeper = (moves > 0) & (changes - allowance > bound * moves)
-    if is_steeper.any():
-        raise ValueError(
-            f"The network has a slope of {np.max((changes / moves)[is_steeper]):.4g} "
-            f"near the inputs, but its reading gave the bound {bound:.4g}. Check each "
-            "constant that was given to assume. If none is too small, report a bug."
+def _pull_back(reading: Reading, inputs: np.ndarray, lengths: np.ndarray) -> Network:
+    """Turns a change of the outputs into a steeper move. It only has to suggest one."""
+    exact = reading(inputs)
+    try:
+        # Compiled as a whole, a long chain of entrywise derivatives can take minutes.
+        with in_float64():
+            _, pull_back = jax.vjp(reading.run, inputs)
+            pull_back(exact)
+        return pull_back
+    except (NotImplementedError, ValueError):
+        # A loop or a callback has no derivative, so differences stand in for it.
+        moves = [perturbed(0 * inputs, lengths, seed) for seed in range(_SAMPLES)]
+        changes = np.nan_to_num([reading(inputs + move) - exact for move in moves])
+        return lambda x: np.einsum(
+            "bo,kbo,kb...->b...", x, changes, moves, optimize=True
         )

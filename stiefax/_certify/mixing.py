@@ -1,10 +1,12 @@
 """Reads from a program for two examples whether either one can act on the other.
 
 Each entry is tainted if one example can reach it, whatever the values. So this also
-sees a path that the inputs at hand leave closed.
+sees a path that the inputs at hand leave closed. A function that was given to `assume`
+may hold operations that are unknown here, so `measurement` also tries those on values.
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -12,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from stiefax._certify import marks, rules
-from stiefax._certify.program import Operation, Program, Variable
+from stiefax._certify.program import Operation, Program, Variable, in_float64
 
 _PRODUCTS = "dot_general", "conv_general_dilated"
 _REDUCTIONS = "reduce_sum", "reduce_max", "reduce_min", "reduce_window_"
@@ -20,19 +22,20 @@ _COPIED = rules.MOVES | {"scatter-add": rules.MOVES["scatter"]}
 
 
 def examples_meet(pair: Program) -> bool:
-    rank = len(pair.input.shape)
-    own = np.broadcast_to(
-        np.eye(2, dtype=bool).reshape(2, 2, *[1] * (rank - 1)), (2, *pair.input.shape)
-    )
+    own = _own_halves(pair.input.shape, np.eye(2, dtype=bool))
     outputs = [x for x in pair.outputs if isinstance(x, Variable)]
     if any(np.prod(x.shape) % 2 for x in outputs):
         return True
-    run = jax.jit(
-        jax.vmap(functools.partial(pair.returning(outputs).run, apply=_tainted))
-    )
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        reached = [np.reshape(x, (2, 2, -1)) for x in run(own)]
+    run = functools.partial(pair.returning(outputs).run, apply=_tainted)
+    with in_float64():
+        reached = [np.asarray(x).reshape(2, 2, -1) for x in jax.jit(jax.vmap(run))(own)]
     return any(x[0, 1].any() or x[1, 0].any() for x in reached)
+
+
+def _own_halves(shape: tuple[int, ...], is_reached: Any) -> Any:
+    """Spreads a truth value for each of the two examples over its half of an array."""
+    halves = is_reached[..., None].repeat(math.prod(shape) // 2, -1)
+    return halves.reshape(*is_reached.shape[:-1], *shape)
 
 
 def _tainted(operation: Operation, *operands: Any) -> list[Any]:
@@ -69,13 +72,20 @@ def _tainted(operation: Operation, *operands: Any) -> list[Any]:
         given[data] = numbers[data]
         fill = {"fill_value": 0} if "fill_value" in params else {}
         return [x != 0 for x in operation.apply(*given, **fill)]
-    if len(shapes) == 1 and all(
-        x.ndim in (0, len(shapes[0])) and _fits(x.shape, shapes[0]) for x in taints
-    ):
+    if name in rules.RULES:
+        # All the remaining rules are for entrywise operations.
         return [jnp.broadcast_to(functools.reduce(jnp.logical_or, taints), shapes[0])]
-    # Only a function that was given to `assume` can hold any other operation.
-    return [jnp.zeros(shape, bool) for shape in shapes]
 
+    # An unknown operation passes on all that reaches an example's half of any operand.
+    # An array without such halves belongs to both examples.
+    def has_halves(shape: tuple[int, ...]) -> bool:
+        return bool(shape) and shape[0] % 2 == 0
 
-def _fits(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
-    return all(size in (1, full) for size, full in zip(shape, whole, strict=False))
+    halves = (
+        x.reshape(2, -1).any(1) if has_halves(x.shape) else x.any() for x in taints
+    )
+    reached = functools.reduce(jnp.logical_or, halves, jnp.zeros(2, bool))
+    return [
+        _own_halves(x, reached) if has_halves(x) else jnp.full(x, reached.any())
+        for x in shapes
+    ]

@@ -1,4 +1,4 @@
-"""Finds the logits under a final softmax, which keeps the order of the classes."""
+"""Finds the logits under a final softmax, or the one logit under a final sigmoid."""
 
 from typing import Any
 
@@ -7,10 +7,10 @@ import numpy as np
 from stiefax._certify.program import Program, Variable
 
 # These pass on their one variable, for a value that is the same for all classes.
-_COPIES = "broadcast_in_dim", "reshape", "stop_gradient"
+_COPIES = "broadcast_in_dim", "reshape", "squeeze", "stop_gradient"
 
 
-def without_final_softmax(program: Program) -> Program:
+def without_probabilities(program: Program) -> Program:
     """The program up to the logits, or else the program itself."""
     makers = {result: each for each in program.operations for result in each.results}
 
@@ -36,6 +36,12 @@ def without_final_softmax(program: Program) -> Program:
         return None
 
     (output,) = program.outputs
+    last = makers.get(output) if isinstance(output, Variable) else None
+    while last and last.name in _COPIES:
+        last = makers.get(last.operands[0])
+    if last and last.name == "logistic":
+        is_single = np.prod(output.shape) == program.input.shape[0]
+        return program.returning(last.operands) if is_single else program
     powers, total = operands(output, "div")
     if powers is not None and reduced(total, "reduce_sum") is powers:
         shifted = operands(powers, "exp")[0]

@@ -4,10 +4,11 @@ Calls and loops are written out, and all that does not depend on the input is ev
 So a kernel is a concrete array by the time its product is reached.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,7 +68,7 @@ class Operation(NamedTuple):
         return _bind(self.equation, operands, **changed)
 
     def in_float64(self, *operands: Any) -> list[Any]:
-        """`apply` in double precision. Call it with JAX's 64 bits enabled."""
+        """`apply` in double precision. Call it within `in_float64()`."""
         params = self.equation.params
         if self.name == "scatter-add":
             x, indices, updates = (jnp.asarray(x, _widened(x.dtype)) for x in operands)
@@ -115,8 +116,13 @@ class Program(NamedTuple):
         return list(map(read, self.outputs))
 
     def in_float64(self, inputs: Any) -> list[Any]:
-        """The outputs in double precision. Call it with JAX's 64 bits enabled."""
+        """The outputs in double precision. Call it within `in_float64()`."""
         return self.run(inputs, Operation.in_float64)
+
+    @property
+    def has_assumption(self) -> bool:
+        roles = (each.equation.params.get("role") for each in self.operations)
+        return "assumed result" in roles
 
     def returning(self, outputs: Sequence[Any]) -> "Program":
         """The part of the program that these outputs need."""
@@ -127,6 +133,13 @@ class Program(NamedTuple):
                 needed.update(x for x in operation.operands if isinstance(x, Variable))
                 kept.append(operation)
         return Program(self.input, kept[::-1], list(outputs))
+
+
+@contextlib.contextmanager
+def in_float64() -> Iterator[None]:
+    """On the CPU, since a TPU lacks float64."""
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 def trace(
@@ -171,7 +184,11 @@ class _Writer:
     def _equation(self, equation: Any, operands: list[Any], callers: Any) -> list[Any]:
         name, params = equation.primitive.name, equation.params
         within = *callers, equation
-        if name in _CALLS:
+        is_constant = not any(isinstance(operand, Variable) for operand in operands)
+        # A jitted constant, such as an orthogonal layer's kernel, is compiled whole.
+        if name in _CALLS and not (
+            name == "jit" and is_constant and not equation.effects
+        ):
             return self._body(params[_CALLS[name]], operands, within)
         operation = Operation(equation, operands, [], callers)
         if equation.effects:
@@ -179,7 +196,7 @@ class _Writer:
                 f"{name!r} at {operation.source()} has an effect, such as a write to a "
                 "reference or a print. No bound can follow that, so remove it."
             )
-        if not any(isinstance(operand, Variable) for operand in operands):
+        if is_constant:
             return _bind(equation, operands)
         self._require_room(operation, _size(equation))
         self._equations += 1

@@ -49,6 +49,9 @@ def _move(graph: Graph, operation: Operation, *given: Any) -> list[Value]:
     # The primitive itself moves the places, so no rule has to repeat its logic.
     fill = {"fill_value": size} if "fill_value" in operation.equation.params else {}
     joined = np.concatenate([*pool, graph.constants((1,))])
+    if operation.name == "reshape" and operation.equation.params["dimensions"] is None:
+        # This is the commonest move, and needs no compiling.
+        return [Value(joined[:-1].reshape(operation.results[0].shape))]
     with jax.enable_x64():
         moved = operation.apply(*operands, **fill)
     return [Value(joined[np.asarray(places)]) for places in moved]

@@ -9,6 +9,7 @@ divide the kernel's size, filters on single pixels come first and make up the re
 in AOC (Boissin and others, arXiv 2501.07930).
 """
 
+import functools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -105,6 +106,7 @@ class Convolution(NamedTuple):
                 "number of a group's channels even, or drop kernel_init."
             )
 
+    @functools.partial(jax.jit, static_argnums=0)
     def kernel(self, params: Mapping[str, Array]) -> Array:
         """The plain kernel `(*kernel_size, inputs, features)`, in at least float32."""
         require_one_layer(params, self.feature_group_count)

@@ -73,9 +73,49 @@ def test_the_attack_catches_a_wrong_rule(low_norms):
     assert any(programs.attack(seed).outcome == "false" for seed in reversed(seeds))
 
 
-def test_the_slopes_at_the_inputs_catch_a_wrong_rule(low_norms):
-    with pytest.raises(ValueError, match="has a slope of"):
-        lipschitz.bound(lambda x: x @ MATRIX, INPUTS)
+def through_numpy(function):
+    return lambda x: jax.pure_callback(function, x, x, vmap_method="sequential")
+
+
+STEEP = np.diag(np.float32([3, 1, 1, 1, 1, 1]))
+
+
+@pytest.mark.parametrize("call", [lipschitz.bound, lipschitz.certified_radius])
+@pytest.mark.parametrize("wrap", [lambda x: x, through_numpy], ids=["jax", "callback"])
+@pytest.mark.slow(keep=["callback-bound"])
+def test_a_constant_that_is_too_small_in_one_direction(call, wrap):
+    function = wrap(lambda x: x @ STEEP)
+    assert np.all(call(lipschitz.assume(function, 3.0), INPUTS) > 0)
+    with pytest.raises(ValueError, match="has a slope of .*assume"):
+        call(lipschitz.assume(function, 2.8), INPUTS)
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        lipschitz.assume(lambda x: jnp.cumsum(x, 0), 9),
+        lipschitz.assume(through_numpy(lambda x: x + x[::-1] * (len(x) > 1)), 9),
+        lipschitz.assume(lambda x: x * jnp.prod(jnp.tanh(x) ** 0), 9),
+        lambda x: (
+            x + jax.nn.relu(lipschitz.assume(through_numpy(np.abs), 1)(x).mean(0) - 1e9)
+        ),
+        lambda x: (
+            x
+            + jax.nn.relu(lipschitz.assume(lambda y: jnp.prod(y, 1), 1)(x).sum() - 1e30)
+        ),
+    ],
+    ids=["cumsum", "callback", "product", "after a callback", "after a product"],
+)
+@pytest.mark.slow(keep=["after a callback"])
+def test_an_unknown_operation_does_not_hide_that_examples_meet(network):
+    with pytest.raises(ValueError, match="in a batch than alone"):
+        lipschitz.bound(network, INPUTS[:1])
+
+
+@pytest.mark.slow
+def test_an_unknown_operation_within_each_example_is_accepted():
+    network = lipschitz.assume(lambda x: jnp.cumsum(jax.lax.top_k(x, 3)[0], 1), 3)
+    assert lipschitz.bound(network, INPUTS) == pytest.approx(3)
 
 
 def test_running_the_network_catches_a_wrong_trace(monkeypatch):

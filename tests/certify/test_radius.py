@@ -133,6 +133,54 @@ def test_one_logit_means_two_classes(network):
     assert_close(margin_loss(logits, [0, 0, 1], temperature=1.0), expected)
 
 
+UNIT = np.float32([[0.6], [0.8]])
+NEAR = np.float32([[0.806, -0.592], [-2.2, 0.4]])
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        jax.nn.sigmoid,
+        jnp.squeeze,
+        lambda z: jax.nn.sigmoid(z).squeeze(),
+        lambda z: jax.nn.sigmoid(z[:, 0]),
+    ],
+    ids=["sigmoid", "squeezed", "squeezed sigmoid", "flat sigmoid"],
+)
+@pytest.mark.slow(keep=["squeezed sigmoid"])
+def test_a_binary_classifier_has_the_radius_of_its_logit(ending):
+    for count in (1, 2):
+        found = certified_radius(
+            lambda x: ending(x @ UNIT), NEAR[:count], [1, 0][:count]
+        )
+        assert_close(found, np.array([0.01, 1])[:count], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        jax.nn.relu,
+        jax.nn.log_sigmoid,
+        lambda z: (1 + jnp.tanh(z / 2)) / 2,
+        lambda z: 1 - jax.nn.sigmoid(z),
+        lambda z: jnp.clip(z, 0, 1),
+        lambda z: jax.nn.sigmoid(jnp.abs(z)),
+    ],
+    ids=["relu", "log_sigmoid", "tanh", "complement", "clipped", "one class"],
+)
+@pytest.mark.slow(keep=["tanh"])
+def test_one_output_that_keeps_its_sign_is_refused(ending):
+    with pytest.raises(ValueError, match="one output.*probability"):
+        certified_radius(lambda x: ending(x @ UNIT), NEAR)
+
+
+@pytest.mark.slow
+def test_a_squeezed_head_of_several_classes():
+    logits = np.float32([[5, 2, 1]])
+    found = certified_radius(lambda x: jnp.abs(x).squeeze(), logits, [0])
+    assert_close(found, np.array([3 / 2**0.5]), 1e-5)
+
+
 def test_narrow_labels_do_not_wrap_round():
     logits = np.zeros((1, 300), "float32")
     logits[0, 256 + 7] = 5
