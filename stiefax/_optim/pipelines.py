@@ -104,7 +104,9 @@ def on_manifold(
         steps = trees.rebuild(updates, trees.by_path(steps) | changes)
         if selected.are_widened_alone(updates):
             steps = optax.tree.cast_like(steps, updates)
-            new_state = optax.tree.cast_like(new_state, inner_state)
+            # Optax's monitor adds to its state in the first update.
+            if jax.tree.structure(new_state) == jax.tree.structure(inner_state):  # type: ignore[operator]
+                new_state = optax.tree.cast_like(new_state, inner_state)
         return steps, (first, new_state, last)
 
     return optax.GradientTransformationExtraArgs(init, update)

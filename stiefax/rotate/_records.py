@@ -110,14 +110,23 @@ def _texts(records: Iterable[Any]) -> Iterator[str]:
 
 def _contents(record: Any) -> list[Any]:
     match record:
-        case {"text": text}:
+        case {"text": str(text)}:
             return [text]
-        case {"messages": [*parts]} | {"role": _, "content": [*parts]}:
-            return [text for part in parts for text in _contents(part)]
-        case {"role": _, "content": text}:
-            # A turn that only calls a tool has no content.
-            return [] if text is None else [text]
+        case {"messages": [*turns]}:
+            return [text for turn in turns for text in _contents(turn)]
+        case {"role": _, "content": [*parts]}:
+            return [x for part in parts if _is_text(part) for x in _contents(part)]
+        case {"role": _, "content": text} if text is not None:
+            return [text]
+        case {"role": _} if record.keys() & {"content", "tool_calls", "function_call"}:
+            # This turn only calls a tool.
+            return []
     return [record]
+
+
+def _is_text(part: Any) -> bool:
+    """An image, a sound or a tool's call says so by its type."""
+    return not isinstance(part, dict) or str(part.get("type", "text")).endswith("text")
 
 
 def _sample(pieces: Iterable[str]) -> list[str]:

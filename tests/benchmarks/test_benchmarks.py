@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import itertools
 import json
 import re
 import shutil
@@ -10,7 +11,14 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks import accelerator, convergence, gpu_plan, moore_ablation, step
+from benchmarks import (
+    accelerator,
+    convergence,
+    gpu_plan,
+    moore_ablation,
+    solver_grid,
+    step,
+)
 from benchmarks.common import contenders, diversity, report, traffic
 from benchmarks.common.errors import spectral_error
 from benchmarks.common.runs import Runs, code_digest
@@ -31,6 +39,7 @@ pytestmark = pytest.mark.slow
         ("overhead", [], "transformer"),
         ("retractions", [], "exponential"),
         ("muon_iterations", [], "The fewest"),
+        ("unit_vectors", [], "over by hand"),
         ("transformer", [], "cayley_muon, scaled"),
         ("moore_ablation", [], "against plain"),
         ("moore_minigrid", [], "effective_rank"),
@@ -50,7 +59,16 @@ def test_the_solver_runs_beside_pymanopt():
 
 def test_the_grid_runs_beside_pymanopt():
     printed = python("-m", "benchmarks.solver_grid", "--quick")
-    assert re.search(r"float64 +(\| 3 +){2}\| 0 +\| 3 +(\| 1 +){2}", printed)
+    assert re.search(r"float64 +(\| 3 +){2}(\| 0 +){2}\| 3 +(\| 1 +){2}", printed)
+
+
+def test_the_grids_judge_rejects_every_planted_saddle():
+    for _, problem in itertools.chain(*solver_grid.families(2).values()):
+        assert solver_grid.judge(problem, problem.solution, "float32")["right"]
+        if problem.stationary:
+            assert not solver_grid.judge(problem, problem.stationary, "float32")[
+                "right"
+            ]
 
 
 def test_rotations_are_averaged_with_and_without_the_preconditioner():

@@ -21,28 +21,34 @@ def each_examples_gradient(params):
     return jax.vmap(jax.grad(loss), (None, 0))(params, DATA[:, None])
 
 
-def path(tx, steps=100, start=START, gradient=None, extra_args=True):
-    """The parameters after each step, with every extra argument that Optax knows."""
+def path(tx, steps=100, start=START, gradient=None, extra_args=("value",)):
+    """The parameters after each step. `update` gets the extra arguments named."""
     tx, gradient = optax.with_extra_args_support(tx), gradient or jax.grad(loss)
 
-    def step(carry, _):
+    def step(carry, _=None):
         params, state = carry
         fast = getattr(params, "fast", params)
         grad = gradient(fast)
-        extra = {"value": loss(fast), "grad": grad, "value_fn": loss, "obj_fn": loss}
-        extra["grad_fn"] = lambda params, _: gradient(params)
-        updates, state = tx.update(grad, state, params, **(extra if extra_args else {}))
+        known = {"value": loss(fast), "grad": grad, "value_fn": loss, "obj_fn": loss}
+        known["grad_fn"] = lambda params, _: gradient(params)
+        updates, state = tx.update(
+            grad, state, params, **{name: known[name] for name in extra_args}
+        )
         params = optax.apply_updates(params, updates)
         return (params, state), params
 
     start = jax.tree.map(jnp.asarray, start)
-    return jax.lax.scan(step, (start, tx.init(start)), length=steps)[1]
+    carry = start, tx.init(start)
+    if optax.tree.get_all_with_path([carry[1]], "MonitorState"):
+        # Optax's monitor changes its state's structure in the first update.
+        carry, _ = step(carry)
+    return jax.lax.scan(step, carry, length=steps)[1]
 
 
 def progress(params):
     """The share of the way to the optimum that the best of some bases has gone."""
     bases = oracle.wide(params["basis"]).reshape(-1, 8, 2)
-    least = min(float(loss(START | {"basis": basis})) for basis in bases)
+    least = min(float(loss({"basis": x, "mean": DATA.mean(0)})) for x in bases)
     return (loss(START) - least) / (loss(START) - OPTIMUM)
 
 

@@ -22,7 +22,7 @@ EXPORTS = {
     name: value
     for module in (optax, optax.contrib)
     for name, value in vars(module).items()
-    if inspect.isfunction(value) or isinstance(value, jax.tree_util.Partial)
+    if inspect.isfunction(value) and not name.startswith("_")
     if "Transformation" in str(inspect.signature(value).return_annotation)
 } | {
     # These have no annotation of their result, or are no plain functions.
@@ -80,21 +80,34 @@ WRAPPERS = {
     "sam": lambda tx: optax.contrib.sam(tx, optax.sgd(0.01)),
     "sam, opaque": lambda tx: optax.contrib.sam(tx, optax.sgd(0.01), opaque_mode=True),
     "schedule_free": lambda tx: optax.contrib.schedule_free(tx, 0.1),
-    "selective_transform": lambda tx: optax.selective_transform(
-        tx, freeze_mask=_all(False)
-    ),
+    "selective_transform": lambda tx: optax.selective_transform(tx, freeze_mask=False),
     "split_real_and_imaginary": optax.contrib.split_real_and_imaginary,
     "with_extra_args_support": optax.with_extra_args_support,
 }
 SPECIAL = {
+    "measure_with_ema": lambda: optax.monitor(
+        {"norm": optax.measure_with_ema(ARGUMENTS["measure"], 0.5)}
+    ),
+    "scale_by_muon": lambda: optax.masked(
+        optax.contrib.scale_by_muon(
+            weight_dimension_numbers=_all(optax.contrib.MuonDimensionNumbers())
+        ),
+        {"basis": True, "mean": False},
+    ),
     "stateless": lambda: optax.stateless(lambda updates, _: updates),
     "stateless_with_tree_map": lambda: optax.stateless_with_tree_map(lambda x, _: x),
 }
-# These do not return a direction: the first holds all leaves still, and the others
-# replace the gradient by a measurement.
-NO_DESCENT = "set_to_zero", "measure_with_ema", "hutchinson_estimator_diag_hessian"
+# These cannot reach the minimum. The first holds all leaves still, the second replaces
+# the gradient by a measurement, and the third removes half of a two-column gradient.
+NO_DESCENT = "set_to_zero", "hutchinson_estimator_diag_hessian", "centralize"
 SEARCHES = "lbfgs", "scale_by_backtracking_linesearch", "scale_by_zoom_linesearch"
 AGGREGATORS = "dpsgd", "differentially_private_aggregate"
+EXTRA_ARGS = dict.fromkeys(SEARCHES, ("value", "grad", "value_fn")) | {
+    "hutchinson_estimator_diag_hessian": ["obj_fn"],
+    "sam": [],
+    "sam, opaque": ["grad_fn"],
+    "sophia": ["obj_fn"],
+}
 ALL = sorted(EXPORTS.keys() | WRAPPERS.keys())
 
 
@@ -108,8 +121,6 @@ def pipeline(name, rate):
         for x, each in parameters.items()
         if x == "key" or (each.default is each.empty and x != "learning_rate")
     }
-    if name == "measure_with_ema":
-        given["measure"] = optax.identity()
     if name in SEARCHES[1:]:
         return optax.chain(optax.sgd(jnp.abs(rate)), factory(**given))
     if "learning_rate" in parameters and not name.startswith("scale_by"):
@@ -125,8 +136,7 @@ def check(name, make):
     start = pca.START
     if name == "lookahead":
         start = optax.LookaheadParams.init_synced(start)
-    # Optax's transparent SAM takes no extra argument.
-    options = 100, start, gradient, name != "sam"
+    options = 100, start, gradient, EXTRA_ARGS.get(name, ["value"])
     paths = jax.jit(jax.vmap(lambda rate: pca.path(make(rate), *options)))(RATES)
     # At a bad rate, an optimiser can diverge on the free leaf, and so make NaN itself.
     fast = getattr(paths, "fast", paths)
@@ -190,6 +200,10 @@ def test_a_wrapper_inside_constrain(name):
 
     if name == "lookahead":
         follow_the_remedy(name, make(0.1))
+    elif name == "flatten":
+        # `test_inside_on_manifold` runs this remedy.
+        with pytest.raises(ValueError, match="flatten.*inside stiefax.on_manifold"):
+            make(0.1).init(pca.START)
     else:
         check(name, make)
 

@@ -146,7 +146,7 @@ INSIDE = {
 @pytest.mark.parametrize("name", INSIDE)
 @pytest.mark.slow(keep=["named state"])
 def test_constrain_lands_what_it_cannot_see_through(name):
-    path = pca.path(stiefax.constrain(INSIDE[name], FREE, "basis"), extra_args=False)
+    path = pca.path(stiefax.constrain(INSIDE[name], FREE, "basis"), extra_args=())
     assert pca.error(path) <= 5e-6 and pca.progress(pca.last(path)) > 0.9
 
 

@@ -241,6 +241,22 @@ FILES = {
             }
         ]
     ),
+    "tools.jsonl": json.dumps(
+        {
+            "messages": [
+                {"role": "assistant", "tool_calls": [{"function": {"name": "look"}}]},
+                {
+                    "role": "user",
+                    "content": [
+                        {"type": "image"},
+                        {"type": "text", "text": RECORDS[0]},
+                        {"type": "image_url", "image_url": {"url": "a"}, "text": None},
+                        {"type": "input_text", "text": RECORDS[1]},
+                    ],
+                },
+            ]
+        }
+    ),
     "strings.json": json.dumps(RECORDS),
     "DATA.CSV": 'text,url\n"we said ""no"", é\nand left",a\n,\nthe end,b\n',
     "data.tsv": 'url\ttext\na\t"we said ""no"", é\nand left"\nb\tthe end',
@@ -279,6 +295,9 @@ def test_a_field_is_read_as_it_was_meant(name, content, text, tmp_path):
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2 is no JSON"),
         ("a.json", '{\n"rows": []}', "not a list.*line 1 is no JSON"),
         ("a.jsonl", '{"messages": [{"from": "a", "value": "b"}]}', "record 1"),
+        ("a.jsonl", '{"messages": [{"role": "a", "value": "b"}]}', "record 1"),
+        ("a.jsonl", '{"role": "a", "content": [{"type": "text"}]}', "record 1"),
+        ("a.jsonl", '{"type": "article", "body": "b"}', "record 1"),
         ("a.tsv", "text\na\tb", "line 2 does not fit"),
         ("a.json", '[{"text": 1}]', "record 1"),
         ("a.csv", "text;url\na;b", r"',' between.*\['text;url'\]"),
