@@ -13,6 +13,7 @@ EXTRA_muon_iterations := text
 EXTRA_rotations := rotations
 EXTRA_solver := solver
 EXTRA_solver_grid := solver
+EXTRA_sparse_autoencoder := text
 EXTRA_step := peers
 EXTRA_transformer := text
 EXTRA_unitary_rnn := rnn

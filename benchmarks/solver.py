@@ -7,6 +7,7 @@ compiles, is timed too. It also measures the cost of many leaves, and what a
 preconditioner saves.
 """
 
+import functools
 import json
 import math
 import statistics

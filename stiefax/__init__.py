@@ -32,7 +32,7 @@ from stiefax._solver.minimize import minimize
 from stiefax._solver.solution import Solution, Status
 from stiefax._step.orthogonalize import gram_schmidt
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "CayleyLBFGSState",

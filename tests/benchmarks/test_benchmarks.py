@@ -39,6 +39,7 @@ pytestmark = pytest.mark.slow
         ("overhead", [], "transformer"),
         ("retractions", [], "exponential"),
         ("muon_iterations", [], "The fewest"),
+        ("sparse_autoencoder", [], "active features"),
         ("unit_vectors", [], "over by hand"),
         ("transformer", [], "cayley_muon, scaled"),
         ("moore_ablation", [], "against plain"),
