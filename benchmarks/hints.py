@@ -18,16 +18,21 @@ import numpy as np
 
 import stiefax
 from benchmarks import step
-from benchmarks.common import cases, report
+from benchmarks.common import report
 from stiefax._base import xla
 
-# `computed_once` serves only batches of small matrices, and the other hints only trees.
-CASES = "100*1024x32", "55x11x11"
+# Each case, with the hints that serve it: a tree, small matrices, and unit vectors.
+CASES = {
+    "100*1024x32": ["after_branch", "runtime_index"],
+    "55x11x11": ["computed_once"],
+    "4096x768x1": ["kept_apart"],
+}
 # What takes the place of each hint.
 PLAIN = {
     "after_branch": xla.in_any_order,
     "runtime_index": jnp.int32,
     "computed_once": lambda value: value,
+    "kept_apart": lambda value: value,
 }
 
 
@@ -41,6 +46,7 @@ def measure(case: str, without: str | None, seconds: float) -> dict[str, Any]:
     return {
         "case": case,
         "without": without,
+        "milliseconds": ours["milliseconds"],
         "over_pogo": row["speedups"]["jit"],
         "scratch": ours["temporaries"],
         "compile_seconds": ours["compile_seconds"],
@@ -63,10 +69,11 @@ def solver_seconds(leaves: int, with_branch: bool) -> float:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = report.parser(__doc__)
-    parser.add_argument("--cases", nargs="+", type=cases.checked, default=CASES)
     arguments = parser.parse_args(argv)
-    chosen, seconds = (["2*8x2"], 0.01) if arguments.quick else (arguments.cases, 1.0)
-    rows = [measure(case, hint, seconds) for case in chosen for hint in (None, *PLAIN)]
+    chosen, seconds = CASES, 0.5
+    if arguments.quick:
+        chosen, seconds = {"2*8x2": ["runtime_index"]}, 0.01
+    rows = [measure(x, hint, seconds) for x in chosen for hint in (None, *chosen[x])]
     report.print_table(list(rows[0]), (list(row.values()) for row in rows))
     results: dict[str, Any] = {"step": rows}
     if not arguments.quick:

@@ -15,10 +15,10 @@ from benchmarks.common import report
 from benchmarks.transformer import Study
 
 TUNED = Method("cayley_muon", (1, 1, 2), gains=True)
-METHODS = {
-    **{count: TUNED._replace(iterations=count) for count in (8, 6, 5, 4, 3, 2, 1)},
-    "on_manifold(optax.contrib.muon)": TUNED._replace(optimizer="on_manifold"),
+METHODS: dict[int | str, Method] = {
+    count: TUNED._replace(iterations=count) for count in (8, 6, 5, 4, 3, 2, 1)
 }
+METHODS["on_manifold(optax.contrib.muon)"] = TUNED._replace(optimizer="on_manifold")
 RATE, LADDER = 0.05, (0.5, 1, 2, 4)
 
 

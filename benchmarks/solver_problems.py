@@ -241,7 +241,7 @@ def flat_starts(seed: int) -> Iterator[tuple[str, Problem]]:
 
         def distance(leaves: Leaves, axes: np.ndarray = axes) -> float:
             """Any of the axes will do, with either sign."""
-            return float(np.sort(np.abs(axes @ leaves[0]), axis=0)[-2].max())
+            return float(np.abs(np.vstack([axes, -axes]) - leaves[0].T).max(1).min())
 
         problem = Problem(fourth_moment, (axes,), best, 1, distance, 1, start)
         yield f"fourth moment of {size}", problem

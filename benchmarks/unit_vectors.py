@@ -38,7 +38,10 @@ def measure(layout: str, count: int, length: int, seconds: float) -> list[Any]:
     }
     steps: dict[str, Any] = {"by hand": (ADAM.init, functools.partial(by_hand, axis))}
     steps |= {name: (tx.init, contenders.stepper(tx)) for name, tx in ours.items()}
-    running = {x: contenders.JaxContender(*y, points=[point]) for x, y in steps.items()}
+    running = {
+        name: contenders.JaxContender(init, step, [point])
+        for name, (init, step) in steps.items()
+    }
     gradients = [jnp.asarray(gradient)]
     times = timing.interleaved(
         {name: functools.partial(x.step, gradients) for name, x in running.items()},

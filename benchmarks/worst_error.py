@@ -232,7 +232,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         axes, small = ([axis[:1] for axis in each] for each in (axes, small))
         arguments.widths = [64]
     runs = Runs.of("worst_error", quick=not arguments.resume)
-    rows = []
+    rows: list[dict[str, Any]] = []
 
     def search(chosen: Iterable[Case], width: int) -> list[Case]:
         found = []

@@ -85,7 +85,7 @@ def test_refusals():
 @pytest.mark.parametrize(
     "size", [1, 12, 20, 36, 52, 28, 100, 244, 1904, 576, 896, 1536]
 )
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=["1", "36", "244", "1536"])
 def test_a_dense_hadamard_matrix(size):
     found = oracle.wide(initializers.hadamard()(KEY, (size, size)))
     assert_close(np.abs(found) * size**0.5, np.ones_like(found))

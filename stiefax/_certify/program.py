@@ -81,7 +81,7 @@ class Operation(NamedTuple):
                     mode=params["mode"],
                 )
             ]
-        if any(core.jaxprs_in_params(params)):
+        if any(core.jaxprs_in_params(params)) or "callback" in params:
             # Inside `assume` there may be a body, which is typed for its own operands.
             pairs = zip(operands, self.equation.invars, strict=True)
             return self.apply(*(jnp.asarray(x, each.aval.dtype) for x, each in pairs))

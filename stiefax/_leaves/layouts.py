@@ -255,7 +255,7 @@ def require_layout(value: object) -> None:
         raise ValueError(f"layout={value!r} is not a layout. Use {CHOICES}.")
 
 
-def _readings(layout: LayoutLike, rank: int) -> dict[str, LayoutLike]:
+def _readings(layout: LayoutLike, rank: int) -> dict[str, Any]:
     """What a layout for two axes could mean for more, as a user would write each."""
     stack = tuple(range(rank - 2))
     if layout is True:

@@ -69,7 +69,7 @@ def landed(
     points: PyTree, changes: PyTree, resolved: parts.ResolvedLayouts
 ) -> leafwise.Leaves:
     """The changes that land, by path, for the matrices that `resolved` names."""
-    matrices, found = leafwise.matrices(points), {}
+    matrices, found = leafwise.matrices(points), leafwise.Leaves()
     for rotation in (False, True):
         chosen = {
             x: matrices[x] for x in resolved if resolved[x].is_rotation == rotation

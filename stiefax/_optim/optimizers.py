@@ -122,7 +122,7 @@ def cayley_muon(
 
     Examples:
       >>> import jax.numpy as jnp, stiefax
-      >>> tx, point = stiefax.cayley_muon(0.01), jnp.eye(4, 2)
+      >>> tx, point = stiefax.cayley_muon(0.01, steps=8), jnp.eye(4, 2)
       >>> updates, _ = tx.update(jnp.arange(8.0).reshape(4, 2), tx.init(point), point)
       >>> print(jnp.linalg.svdvals(updates).round(3))
       [0.01 0.01]

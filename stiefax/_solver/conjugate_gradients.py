@@ -59,8 +59,8 @@ def solve(
     A step within a finite radius may be rough, so it gets the lower of the two limits.
     """
     unknowns = sum(stack.size * (1 + jnp.iscomplexobj(stack)) for stack in right)
-    limits = sorted(map(float, (_PRODUCTS_PER_UNKNOWN * unknowns, _PRODUCTS)))
-    most = jnp.where(jnp.isfinite(radius), *limits)
+    lower, higher = sorted(map(float, (_PRODUCTS_PER_UNKNOWN * unknowns, _PRODUCTS)))
+    most = jnp.where(jnp.isfinite(radius), lower, higher)
 
     def advance(state: Iterate) -> Iterate:
         # Vectors of length 1 keep all products in range.

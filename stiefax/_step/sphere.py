@@ -40,7 +40,7 @@ class Units(NamedTuple):
         shape[self.axis] = self.vectors.shape[self.axis]
         first_axis = np.eye(1, shape[self.axis], dtype=self.factor.dtype).reshape(shape)
         of_zeros = jnp.where(self.factor == 0, lengths, 0) * first_axis
-        return _finite(lengths * self.factor) * self.vectors + of_zeros
+        return _finite(self.factor * lengths) * self.vectors + of_zeros
 
     def along(self, direction: Array) -> Array:
         """xᵀ·direction."""

@@ -14,7 +14,7 @@ from tests.helpers import assert_close
     "shape", [(30, 4), (1000, 3), (4097, 16), (200_000, 2)], ids=str
 )
 @pytest.mark.optimized
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["(4097, 16)"])
 def test_equal_entries_bias_neither_gram_matrix(shape):
     error, fine_error = jax.jit(gram.error), jax.jit(gram.fine_error)
     for weight in np.geomspace(1e-4, 10, 11):
@@ -26,7 +26,7 @@ def test_equal_entries_bias_neither_gram_matrix(shape):
 
 @pytest.mark.parametrize("shape", [(4096, 48), (8192, 4), (100_000, 4)], ids=str)
 @pytest.mark.optimized
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["(4096, 48)"])
 def test_a_running_sum_does_not_lose_the_small_terms(shape):
     with imitation.accelerator("float32", ordered_sums=True):
         error = jax.jit(gram.error)

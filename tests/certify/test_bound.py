@@ -47,7 +47,7 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=["max_min", "soft_sign"])
 def test_any_activation_between_rotations_has_the_bound_one(name):
     def network(x):
         return ACTIVATIONS[name](x @ ROTATION + 0.3) @ ROTATION.T
@@ -69,7 +69,7 @@ def test_any_activation_between_rotations_has_the_bound_one(name):
         lambda x: jnp.tanh(x) - x / 2,
     ],
 )
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=["sigmoid", "selu"])
 def test_a_slope_is_that_of_a_fine_grid(function):
     grid = jnp.linspace(-9, 9, 20_001)
     expected = jnp.abs(jax.jit(jax.vmap(jax.grad(function)))(grid)).max()
@@ -144,7 +144,7 @@ def test_a_whole_orthogonal_network():
     ],
     ids=lambda value: "",
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["-0"])
 def test_flaxs_own_layers(layer, slack):
     params = jax.jit(layer.init)(KEY, IMAGES)
 
@@ -155,7 +155,6 @@ def test_flaxs_own_layers(layer, slack):
     assert true * (1 - 1e-6) <= bound(network, IMAGES) <= slack * true * (1 + 1e-6)
 
 
-@pytest.mark.slow(keep=1)
 def test_nnx_with_batch_norm():
     rngs = nnx.Rngs(0)
     norm = nnx.BatchNorm(4, momentum=0.0, rngs=rngs)
@@ -166,7 +165,6 @@ def test_nnx_with_batch_norm():
     assert bound(model, IMAGES) == pytest.approx(expected, 1e-6)
 
 
-@pytest.mark.slow(keep=1)
 def test_equinox():
     model = eqx.nn.MLP(4, 2, 8, 1, key=KEY)
     expected = np.prod([np.linalg.norm(x.weight, 2) for x in model.layers])
@@ -229,7 +227,7 @@ def test_an_assumption_holds_through_every_transformation():
         lambda x: jax.nn.softplus(jnp.where(jnp.isinf(x), np.inf, x)),
     ],
 )
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=["<lambda>0"])
 def test_ordinary_parts_have_the_bound_one(network):
     assert bound(network, IMAGES) == pytest.approx(1, abs=1e-3)
 
@@ -242,7 +240,7 @@ ENTRYWISE = (
 
 
 @pytest.mark.parametrize("name", ENTRYWISE.split())
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=["celu", "identity", "sigmoid", "tanh"])
 def test_every_activation_of_jax_is_read(name):
     function, grid = getattr(jax.nn, name), np.linspace(-30, 30, 6001, dtype="float32")
     expected = np.abs(np.diff(oracle.wide(function(grid))) / np.diff(grid)).max()

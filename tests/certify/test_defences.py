@@ -14,7 +14,7 @@ INPUTS, MATRIX = oracle.normal((8, 6)), oracle.normal((6, 6), seed=1)
 
 
 @pytest.mark.parametrize("first", range(0, 4 * len(programs.BLOCKS), 9))
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["0"])
 def test_no_drawn_network_exceeds_its_bound(first):
     verdicts = [programs.attack(seed) for seed in range(first, first + 9)]
     assert {"bounded"} <= {each.outcome for each in verdicts} <= {"bounded", "refused"}

@@ -68,7 +68,7 @@ def test_the_bound_is_one(model):
         (1, lambda x: 3 * jnp.tanh(x), 5),
     ],
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["1-relu-1"])
 def test_a_steep_block_gets_its_true_bound(scale, activation, expected):
     block = residual(lambda x: scale * x @ ROTATION, activation)
     assert steepest(block, (6,)) == pytest.approx(expected, rel=0.01)

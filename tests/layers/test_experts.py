@@ -46,7 +46,7 @@ def nnx_layer(mode, **options):
         ("symmetric", oracle.polar),
     ],
 )
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=["None-wide-linen_layer", "symmetric-polar-nnx_layer"])
 def test_layers_follow_the_formula(create, mode, orthogonalize):
     layer, kernels, weights = create(mode)
     raw = np.stack([INPUTS @ kernel for kernel in kernels], axis=-1)

@@ -67,7 +67,7 @@ def slow(*values):
     ],
     ids=lambda value: str(getattr(value, "kernel_size", "")),
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["(3, 2)-"])
 def test_the_operator_is_orthogonal_before_and_after_training(layer, shape):
     inputs = oracle.normal((4, *shape))
     first = jax.jit(layer.init)(KEY, inputs)
@@ -138,7 +138,8 @@ def test_dtype_and_precision_reach_the_product(create):
         layer = create(2, **options)
         params = jax.eval_shape(layer.init, KEY, inputs)
         lines = jax.jit(layer.apply).lower(params, inputs).as_text().splitlines()
-        product = [x for x in lines if "dot_general" in x or "convolution" in x][-1]
+        # The kernel's own products are in a function that comes later.
+        product = next(x for x in lines if "dot_general" in x or "convolution" in x)
         assert precision in product and product.endswith(f"x{dtype}>")
         assert jax.eval_shape(layer.apply, params, inputs).dtype == (
             layer.dtype or "float32"

@@ -56,7 +56,7 @@ def test_it_is_the_adjoint_and_so_is_its_export(features, options, shape):
 
 
 @pytest.mark.parametrize(("features", "options", "shape"), CASES[::5], ids=str)
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["2-{'kernel_size': 3, 'strides': 2}-(3, 2, 8)"])
 def test_nnx_has_linens_parameters_and_outputs(features, options, shape):
     inputs, bias = oracle.normal((2, *shape)), nnx.initializers.normal(1)
     module = stiefax.nnx.OrthogonalConvTranspose(

@@ -49,7 +49,7 @@ both = pytest.mark.parametrize("apply", [with_linen, with_nnx])
 
 
 @both
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=["float32-with_linen", "complex128-with_nnx"])
 def test_it_is_the_complex_recurrence(apply, dtype):
     """The inputs are real or complex, in single or double precision."""
     params = parameters([-0.8, -0.1, 0, 0.2], np.result_type(dtype, np.complex64))

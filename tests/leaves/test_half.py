@@ -45,7 +45,7 @@ def test_steps_below_rounding_add_up(half, wide_gradients):
     ],
     ids=["sgd", "adam", "adamw"],
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["sgd-bfloat16"])
 def test_leaves_stay_near_their_rounding_floor(half, create):
     tx = create(lambda count: 10 ** (-4 + count / 60))
     path, _ = run(tx, oracle.point((64, 8)).astype(half), noise, 300, keep=True)
@@ -110,7 +110,7 @@ def test_a_leaf_cast_after_init_is_refused():
     [((100_000, 16), jnp.bfloat16), ((16, 20_000), jnp.float16)],
     ids=str,
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["(100000, 16)-<class 'jax.numpy.bfloat16'>"])
 def test_a_nearby_overwrite_after_a_long_step_stays(shape, half):
     tx, start = stiefax.cayley_sgd(1.0), oracle.point(shape).astype(half)
     step = jax.jit(stepper(tx))

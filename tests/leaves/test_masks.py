@@ -79,7 +79,7 @@ def test_masks_over_lists_and_odd_keys():
     ],
     ids=lambda value: str(value) if isinstance(value, tuple) else "",
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["(3, 3, 20, 40)--"])
 def test_layouts(shape, layout, as_matrices):
     raw, gradient, mask = (
         oracle.normal(shape),
@@ -288,7 +288,8 @@ def test_the_selected_leaves_get_their_own_arguments_too():
         jax.grad(loss)(params),
     )
     found, _ = tx.update(grad, tx.init(params), params, grad=grad, value_fn=loss)
-    assert_close(found, grad, 0)
+    landed = oracle.polar((params["w"] + grad["w"]).reshape(6, 2)).reshape(2, 3, 2)
+    assert_close(found, {"w": landed - params["w"], "gain": grad["gain"]})
 
 
 @pytest.mark.parametrize(
@@ -335,7 +336,7 @@ def test_swapped_optimisers_are_refused():
     ],
 )
 @pytest.mark.parametrize("wrap", ["constrain", "on_manifold"])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["constrain-sphere-shape0-0"])
 def test_unit_vectors(layout, shape, axes, wrap):
     def normalized(values):
         return values / np.sqrt((values**2).sum(axes, keepdims=True))

@@ -25,7 +25,7 @@ from tests.helpers import assert_close, run
     ],
     ids=["sgd", "adam", "muon", "on_manifold"],
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["sgd"])
 def test_it_trains_as_a_leaf_that_the_model_multiplies(
     stiefel, shape, scale, number, dtype
 ):

@@ -71,7 +71,7 @@ def check_against_one_device(axis_type, shape, layout, spec, dtype):
 
 @both_meshes
 @pytest.mark.parametrize("name", LEAVES)
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["thin-auto"])
 def test_long_and_batch_axes_are_never_gathered(name, axis_type):
     program = check_against_one_device(axis_type, *LEAVES[name])
     assert not re.search("all-gather|all-to-all|collective-permute", program)
@@ -93,13 +93,13 @@ def test_long_and_batch_axes_are_never_gathered(name, axis_type):
     ],
     ids=["columns", "square", "input_channels"],
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["columns-auto"])
 def test_other_shardings_give_the_same_result(shape, layout, spec, axis_type):
     check_against_one_device(axis_type, shape, layout, spec, "float32")
 
 
 @both_meshes
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["auto"])
 def test_the_other_functions_on_a_mesh(axis_type):
     raw, mask = oracle.normal((8, 6, 4)), {"*": "conv"}
     mesh = mesh_of(axis_type)
@@ -119,7 +119,7 @@ def test_the_other_functions_on_a_mesh(axis_type):
 
 @pytest.mark.parametrize("shape", [(8, 12, 4), (8, 20, 20)], ids=str)
 @pytest.mark.parametrize("leaves", [1, 4])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["1-(8, 12, 4)"])
 def test_shard_map_over_the_batch(shape, leaves):
     tx = stiefax.cayley_adam(0.2)
     params = [oracle.point(shape, seed=seed) for seed in range(leaves)]
@@ -155,7 +155,7 @@ def test_shard_map_within_a_matrix_is_refused(shape, spec, constrained):
 
 
 @pytest.mark.parametrize("shape", [(16, 4), (20, 20)], ids=str)
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["(16, 4)"])
 def test_replicas_agree_after_200_data_parallel_steps(shape):
     tx, start = stiefax.cayley_sgd(0.01, 0.9), oracle.point(shape)
     data = oracle.normal((8, *shape))

@@ -103,7 +103,7 @@ def gradients():
 
 
 @in_full
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["cayley_sgd"])
 def test_schedules_and_extra_arguments(create, gradients):
     tx = create(lambda count: RATE * (count < 2))
     assert isinstance(tx, optax.GradientTransformationExtraArgs)
@@ -152,7 +152,7 @@ def test_inject_hyperparams(create, gradients):
 
 
 @slow_except(*IN_FULL, "cayley_adam", "polar")
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=["cayley_sgd", "reference_adam"])
 def test_jit_traces_once_and_buffers_can_be_donated(create, gradients):
     tx, traces = create(RATE), []
 
@@ -169,7 +169,7 @@ def test_jit_traces_once_and_buffers_can_be_donated(create, gradients):
 
 
 @slow_except("cayley_sgd", "on_manifold")
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["cayley_sgd"])
 def test_scan_and_vmap_over_learning_rates(create, gradients):
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *gradients)
 
@@ -241,7 +241,7 @@ def test_state_keeps_its_structure_and_dtypes(create, square, wide, double):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex64"])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["bfloat16"])
 def test_no_dtype_is_promoted_implicitly(dtype):
     params = [jnp.eye(*shape, dtype=dtype) for shape in ((20, 20), (40, 2), (70, 66))]
     for tx in (stiefax.cayley_sgd(RATE, 0.9), stiefax.cayley_adam(RATE)):
@@ -280,7 +280,7 @@ def test_gradients_of_another_shape_are_refused(create, gradients):
     ],
     ids=["sgd", "adam", "muon"],
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["sgd-float32"])
 def test_every_number_can_be_injected(factory, options, dtype):
     point, gradient = (
         jnp.eye(6, 2, dtype=dtype),

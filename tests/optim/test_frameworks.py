@@ -133,7 +133,7 @@ def train_equinox(mask, dtype=jnp.float32):
 
 @pytest.mark.parametrize("train", [train_linen, train_nnx, train_equinox])
 @pytest.mark.parametrize("mask", MASKS)
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["glob-train_linen"])
 def test_the_same_masks_train_in_every_framework(train, mask):
     final, kernel, state = train(MASKS[mask])
     assert final < 0.05 * loss(lambda _: 0)
@@ -215,7 +215,7 @@ def test_nnx_variables_with_sharding_metadata(axis_type):
 @pytest.mark.parametrize(
     "transform", [nnx.jit, lambda step: step], ids=["jit", "eager"]
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["jit"])
 def test_nnx_optimizer_sharding_is_kept(transform):
     with jax.set_mesh(jax.make_mesh((4,), ("model",), (AxisType.Explicit,))):
         model = nnx.Dict(w=nnx.Param(jnp.eye(8, 2), optimizer_sharding=("model", None)))

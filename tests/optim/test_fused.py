@@ -70,7 +70,7 @@ def rate(count):
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=["sgd-{'momentum': 0.9}-(20, 20)-float32"])
 def test_it_equals_its_chain(chain, options, shape, dtype):
     half = dtype.endswith("t16")
     # The chain projects at a half leaf's rounded value, and the optimiser at its copy.

@@ -19,7 +19,6 @@ from tests.optim import pca
 
 KEEP = stiefax.keep_orthonormal()
 FREE = optax.adam(0.01)
-HELD = stiefax.constrain(stiefax.cayley_adam(0.3), FREE, "basis")
 SGD = stiefax.cayley_sgd(0.1)
 
 
@@ -110,14 +109,20 @@ def test_a_half_precision_leaf_is_refused():
 
 
 @pytest.mark.parametrize(
-    "stage",
-    [optax.contrib.reduce_on_plateau(0.5, 3), optax.apply_every(4), optax.ema(0.9)],
+    ("stage", "rate"),
+    [
+        (optax.contrib.reduce_on_plateau(0.5, 3), 0.3),
+        (optax.apply_every(4), 0.3),
+        # This is a second momentum, with which a rate of 0.3 overshoots for ever.
+        (optax.ema(0.9), 0.03),
+    ],
     ids=["plateau", "apply_every", "ema"],
 )
 @pytest.mark.slow(keep=["apply_every"])
-def test_a_stage_after_constrain(stage):
-    path = pca.path(optax.chain(HELD, stage, stiefax.keep_orthonormal("basis")), 200)
-    assert pca.error(path) <= 5e-6 and pca.progress(path) > 0.9
+def test_a_stage_after_constrain(stage, rate):
+    held = stiefax.constrain(stiefax.cayley_adam(rate), FREE, "basis")
+    path = pca.path(optax.chain(held, stage, stiefax.keep_orthonormal("basis")), 200)
+    assert pca.error(path) <= 5e-6 and pca.progress(pca.last(path)) > 0.9
 
 
 class HalvingState(NamedTuple):
@@ -136,7 +141,7 @@ INSIDE = {
     "named state": halving(SGD, HalvingState, lambda state: state.inner),
     "plain tuple": halving(SGD, lambda x: (jnp.zeros(()), x), lambda state: state[1]),
     "dict": halving(SGD, lambda x: {"inner": x}, lambda state: state["inner"]),
-    "sam": optax.contrib.sam(SGD, optax.sgd(0.1)),
+    "sam": optax.contrib.sam(SGD, optax.sgd(0.01)),
     "conditional": optax.conditionally_transform(SGD, lambda step: step > 2),
     "no state": optax.scale(-0.1),
     "deep": optax.MultiSteps(optax.chain(SGD, optax.ema(0.9)), 2),

@@ -33,7 +33,13 @@ def frobenius(matrices):
     ("decay", "nesterov", "metric"),
     [(None, False, "canonical"), (0.9, False, "euclidean"), (0.8, True, "canonical")],
 )
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(
+    keep=[
+        "None-False-canonical-(12, 4)-float64",
+        "0.9-False-euclidean-(5, 5)-complex128",
+        "0.8-True-canonical-(2, 3, 7)-complex128",
+    ]
+)
 def test_sgd_follows_its_formula(shape, dtype, decay, nesterov, metric, x64):
     def schedule(count):
         return 0.01 / (1 + jnp.asarray(count, float) / 10)
@@ -127,7 +133,7 @@ OPTIMIZERS = {
     [((8, 3), "complex64"), ((5, 5), "complex64"), ((4, 9), "float32")],
     ids=str,
 )
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=["(8, 3)-complex64-sgd", "(4, 9)-float32-adam"])
 def test_procrustes_reaches_the_polar_factor(name, shape, dtype):
     target = oracle.normal(shape, dtype)
     found = minimise(
@@ -140,7 +146,7 @@ def test_procrustes_reaches_the_polar_factor(name, shape, dtype):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["float32-sgd"])
 def test_pca_reaches_the_leading_eigenvectors(name, dtype):
     basis = oracle.point((20, 20), dtype, 5)
     covariance = (basis * np.linspace(4, 0.1, 20, dtype="float32")) @ oracle.adjoint(
@@ -164,7 +170,7 @@ def test_pca_reaches_the_leading_eigenvectors(name, dtype):
     ],
     ids=["adamw", "lion", "muon"],
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["adamw"])
 def test_on_manifold_reaches_the_polar_factor(inner):
     target = oracle.normal((64, 8))
     found = minimise(
@@ -249,7 +255,7 @@ def test_bad_options_are_refused(create, message):
     ],
     ids=str,
 )
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=["{}-float16-cayley_adam0"])
 def test_hyperparameters_that_round_away(factory, options, dtype):
     tx = optax.inject_hyperparams(factory)(0.125, **options)
     point = jnp.stack([jnp.eye(2, 5, dtype=dtype)] * 2)

@@ -72,7 +72,7 @@ def in_the_leafs_units(pipeline, steps):
 
 
 @pytest.mark.parametrize("name", PIPELINES)
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["clipped"])
 def test_a_pipeline_learns_on_the_manifold(name):
     pipeline = PIPELINES[name]
     (params, state), path = train(stiefax.on_manifold(pipeline, mask=MASK), PARAMS, 200)
@@ -89,7 +89,7 @@ def test_a_pipeline_learns_on_the_manifold(name):
 
 
 @pytest.mark.parametrize("name", ["clipped", "schedule_free", "multi_steps"])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["clipped"])
 def test_a_half_leaf_follows_the_float32_run(name):
     tx = stiefax.on_manifold(PIPELINES[name], mask=MASK)
     half = PARAMS | {"kernel": PARAMS["kernel"].astype(jnp.bfloat16)}

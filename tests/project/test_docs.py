@@ -27,7 +27,7 @@ def is_script(block):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["README.md"])
 def test_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(block for block in blocks(page) if not is_script(block))

@@ -44,7 +44,18 @@ def contents(folder):
     return {p: p.is_file() and p.read_bytes() for p in Path(folder).rglob("*")}
 
 
-def test_it_learns_and_reports_what_it_wrote(rotate, source, text, capsys):
+@slow
+def test_learning_lowers_the_divergence(rotate, capsys, tmp_path):
+    # One run of the tiny model gives 0.3 to 0.9, as the weights happen to round.
+    ratios = []
+    for steps in range(90, 110):
+        rotate("--steps", steps, "--weight-bits", 5, out=tmp_path / str(steps))
+        found = table(capsys.readouterr().out)
+        ratios.append(found["output"][1] / found["source"][1])
+    assert np.mean(ratios) < 0.7
+
+
+def test_it_reports_what_it_wrote(rotate, source, text, capsys):
     for name in ("tokenizer_config.json", "tokenization_own.py"):
         Path(source, name).write_text("{}")
     before = contents(source)
@@ -62,7 +73,6 @@ def test_it_learns_and_reports_what_it_wrote(rotate, source, text, capsys):
     held_out = _text.split(text, _text.tokenizer(source), 16)[1]
     rounding = FORMATS["int"]._replace(bits=5, group_size=4)
     found, exact = table(printed.out), llama_oracle.log_chances(tensors(), held_out)
-    assert found["output"][1] < 0.7 * found["source"][1]
     for name, weights in {
         "unquantised": tensors(),
         "source": llama_oracle.quantized(tensors(), rounding),
@@ -126,7 +136,7 @@ def test_half_precision_holds_a_huge_norm_weight(dtype, size, norm, rotate, sour
 
 
 @pytest.mark.parametrize("factor", [2, np.nan])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["2"])
 def test_a_wrong_model_is_never_written(factor, rotate, capsys, monkeypatch):
     def learn(model, *_):
         right = _training.unrotated(model)

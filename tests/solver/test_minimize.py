@@ -30,7 +30,7 @@ from tests.solver import problems
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["eigenvectors-float32"])
 def test_known_answers(create, dtype):
     loss, start, compare, mask = create(dtype)
     with jax.enable_x64(is_double(dtype)):

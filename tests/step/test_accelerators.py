@@ -23,7 +23,7 @@ def lowered(tx, platform, shapes):
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("factory", [stiefax.cayley_sgd, stiefax.cayley_adam])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["cayley_sgd-cuda"])
 def test_the_highest_precision_has_exact_products_only(factory, platform):
     shapes = [
         ((64, 64), "float32"),

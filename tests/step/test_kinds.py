@@ -35,7 +35,7 @@ def retract(kind, point, step):
     ],
     ids=str,
 )
-@pytest.mark.slow(keep=6)
+@pytest.mark.slow(keep=["(40, 6)-float32-polar", "(24, 24)-float32-exponential"])
 def test_it_is_the_dense_form_and_is_capped(kind, shape, dtype):
     with jax.enable_x64(dtype in ("float64", "complex128")):
         point = oracle.point(shape, dtype)
@@ -87,7 +87,7 @@ def test_a_long_run(kind, shape):
 
 
 @every_kind
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["polar"])
 def test_a_pipeline_takes_the_kind_and_cayleys_state(kind):
     point, gradient = oracle.point((40, 6)), oracle.normal((40, 6))
     state = stiefax.on_manifold(optax.sgd(0.05)).init(point)

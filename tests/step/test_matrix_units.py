@@ -78,7 +78,7 @@ OPTIMIZERS = {
     ],
     ids=str,
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_any_gradient_at_any_rate(name, shape, dtype, roundoff):
     is_wide = shape[0] < shape[1]
 
@@ -225,7 +225,7 @@ def test_weight_decay_alone_does_not_move_muon(shape, dtype, roundoff):
 
 @pytest.mark.parametrize("shape", [(96, 96), (96, 24)], ids=str)
 @pytest.mark.parametrize("decay", [0.99, 0.999])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["bfloat16-0.99-(96, 96)"])
 def test_a_long_momentum_is_not_worn_away(shape, decay, roundoff):
     point, gradient, steps = (
         oracle.point(shape),

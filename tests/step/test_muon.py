@@ -55,7 +55,7 @@ def gradients(point):
     ],
     ids=str,
 )
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=["(200, 16)-float32", "(300, 128)-float32"])
 def test_it_reaches_the_best_descent(shape, dtype):
     wide = shape[-2] < shape[-1]
     point = oracle.point((*shape[:-2], *sorted(shape[-2:], reverse=True)), dtype)
@@ -75,7 +75,7 @@ def test_it_reaches_the_best_descent(shape, dtype):
 
 @pytest.mark.parametrize("shape", [(12, 4), (6, 6)], ids=str)
 @pytest.mark.parametrize("nesterov", [False, True])
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=["False-(12, 4)", "True-(6, 6)"])
 def test_a_run_follows_the_dense_formula(shape, nesterov, x64):
     point, momentum = oracle.point(shape, "complex128"), 0
     tx = stiefax.cayley_muon(0.1, 0.8, nesterov, steps=8)

@@ -111,7 +111,7 @@ def test_a_hessian_at_the_identity():
     ],
     ids=["tall", "wide", "gram_schmidt"],
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["tall"])
 def test_second_derivatives_at_equal_singular_values(
     function, expected, shape, dtype, x64
 ):
@@ -129,7 +129,7 @@ def test_second_derivatives_at_equal_singular_values(
 
 @both
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["float32-gram_schmidt"])
 def test_gradients_at_any_scale(function, expected, dtype):
     vectors, change, weights = (oracle.normal((7, 3), dtype, seed) for seed in range(3))
     ahead, behind = (expected(vectors + t * oracle.wide(change)) for t in (1e-6, -1e-6))
@@ -144,7 +144,7 @@ def test_gradients_at_any_scale(function, expected, dtype):
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((32, 32), "float32"), ((40, 20), "complex64")]
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["shape0-float32-gram_schmidt"])
 def test_dependence_that_no_pivot_shows(function, shape, dtype):
     vectors = (1e-3 * np.eye(*shape) + np.triu(np.ones(shape), 1)).astype(dtype)
     weights = oracle.normal(shape, dtype)

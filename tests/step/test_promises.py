@@ -60,7 +60,7 @@ def check_every_gradient(create, shape, dtype):
 
 @pytest.mark.parametrize("shape", [(64, 8), (20, 20)], ids=str)
 @pytest.mark.optimized
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["float32-(64, 8)"])
 def test_any_gradient_at_any_rate(shape, dtype):
     check_every_gradient(lambda rate: stiefax.cayley_sgd(rate, 0.9), shape, dtype)
 
@@ -106,7 +106,7 @@ def test_edge_shapes(shape):
 
 @pytest.mark.parametrize("rows", [3000, 30_000, 1_000_003])
 @pytest.mark.optimized
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["3000"])
 def test_equal_entries_do_not_bias_the_repair(rows):
     point = np.full((rows, 1), rows**-0.5, np.float32)
     assert oracle.error(one_step(stiefax.cayley_sgd(0.1), point, 0 * point)[0]) <= 5e-6
@@ -118,7 +118,7 @@ def test_equal_entries_do_not_bias_the_repair(rows):
     [lambda: stiefax.cayley_sgd(0.01, 0.9), lambda: stiefax.cayley_adam(0.1)],
     ids=["sgd", "adam"],
 )
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow(keep=["sgd-(3, 20, 20)"])
 def test_matrices_are_independent(shape, create):
     tx, start = create(), oracle.point(shape)
     gradient = oracle.normal(shape)
@@ -154,7 +154,7 @@ def test_no_array_is_much_larger_than_the_leaf(shape):
 @pytest.mark.parametrize(
     "jit", [lambda function: function, jax.jit], ids=["eager", "jit"]
 )
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=["eager-(64, 8)", "jit-(90, 70)"])
 def test_a_start_off_the_manifold(shape, jit):
     tx = stiefax.cayley_sgd(0.01, momentum=0.9)
     step, gradient = jit(stepper(tx)), {"kernel": oracle.normal(shape)}

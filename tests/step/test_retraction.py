@@ -26,20 +26,20 @@ def check_closed_form(shape, dtype, lengths=(1e-4, 0.01, 0.03, 0.2, 0.9), **opti
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=["(1, 1)", "(9, 8)", "(3, 20, 20)"])
 def test_default_is_the_closed_form(shape):
     check_closed_form(shape, "float32")
 
 
 @pytest.mark.parametrize("shape", KINDS, ids=str)
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=["float32-(24, 24)", "complex128-(80, 66)"])
 def test_closed_form_in_every_dtype(shape, dtype):
     check_closed_form(shape, dtype)
 
 
 @pytest.mark.parametrize("shape", KINDS[:3], ids=str)
 @pytest.mark.parametrize("iterations", [0, 1, 2, 5])
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=["0-(24, 24)", "1-(6, 40)", "5-(6, 40)"])
 def test_iterations_give_the_dense_iterate(shape, iterations):
     check_closed_form(
         shape, "complex64" if iterations == 2 else "float32", iterations=iterations
@@ -52,7 +52,13 @@ def test_iterations_give_the_dense_iterate(shape, iterations):
     [{"method": "solve"}, {"repair": False}, {"precision": "highest"}],
     ids=str,
 )
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(
+    keep=[
+        "{'method': 'solve'}-(24, 24)",
+        "{'repair': False}-(40, 6)",
+        "{'precision': 'highest'}-(6, 40)",
+    ]
+)
 def test_other_modes_give_the_closed_form(shape, options):
     check_closed_form(shape, "float32", **options)
 
@@ -69,7 +75,13 @@ def test_solve_takes_steps_of_any_length(shape, x64):
 @pytest.mark.parametrize("shape", [(3, 24, 24), (3, 40, 6), (3, 80, 66)], ids=str)
 @pytest.mark.parametrize("max_step", [1.0, 0.05])
 @pytest.mark.parametrize("huge", [7.0, 1e12, 1e36])
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(
+    keep=[
+        "7.0-1.0-(3, 24, 24)",
+        "1000000000000.0-1.0-(3, 80, 66)",
+        "1e+36-0.05-(3, 80, 66)",
+    ]
+)
 def test_cap_shortens_and_counts_each_matrix_alone(shape, max_step, huge):
     point = oracle.point(shape)
     unit = oracle.step(point, max_step, tangent=True)
@@ -113,7 +125,7 @@ def test_a_mostly_normal_step_is_shortened_and_counted():
 
 
 @pytest.mark.parametrize("shape", KINDS, ids=str)
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=["float32-(24, 24)", "complex128-(80, 66)"])
 def test_one_step_repairs_drift_of_any_size_and_rank(shape, dtype):
     point = oracle.point(shape, dtype)
     full = oracle.normal(shape, dtype, 2)

@@ -145,7 +145,7 @@ def test_a_normal_part_that_the_probes_cannot_see(shape):
     ],
     ids=["sgd", "adam", "on_manifold", "chain"],
 )
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=["sgd-(64, 64)", "chain-(64, 12)"])
 def test_a_start_off_the_manifold_trains_as_its_polar_factor(tx, shape):
     raw, gradient = oracle.normal(shape), oracle.normal(shape, seed=1)
     train = jax.jit(lambda x: run(tx, x, lambda _, i: gradient * (i == 0), 50)[0])
@@ -156,7 +156,7 @@ def test_a_start_off_the_manifold_trains_as_its_polar_factor(tx, shape):
 
 @pytest.mark.parametrize("shape", [(12, 3), (10, 10)], ids=str)
 @pytest.mark.parametrize("factory", [stiefax.cayley_sgd, stiefax.cayley_adam])
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=["cayley_sgd-(12, 3)", "cayley_adam-(10, 10)"])
 def test_the_edges_of_the_range(factory, shape):
     tx, point = optax.inject_hyperparams(factory)(1.0), oracle.point(shape)
     step, fresh = jax.jit(stepper(tx)), tx.init(point)
