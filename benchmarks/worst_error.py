@@ -57,6 +57,9 @@ OPTIMIZERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
     "adam": stiefax.cayley_adam,
     "muon": stiefax.cayley_muon,
     **{kind: functools.partial(_pipeline, kind) for kind in contenders.RETRACTIONS},
+    "keep_orthonormal": lambda rate: optax.chain(
+        optax.sgd(rate, 0.5), stiefax.keep_orthonormal()
+    ),
 }
 FORMS = "square", "tall", "complex"
 STARTS = "hadamard", "fourier", "identity", "permutation", "butterfly"

@@ -70,7 +70,7 @@ def matmul(left: Array, right: Array, precision: Precision = "highest") -> Array
     def plain(left: Array, right: Array) -> Array:
         return _product("...ij,...jk->...ik", left, right, precision)
 
-    return xla.matmul(plain, left, right)
+    return xla.maybe_entrywise(plain, left, right)
 
 
 def split_matmul(left: Array, right: Array) -> Array:
@@ -105,7 +105,7 @@ def inner(
     narrow = max(left.shape[-1], right.shape[-1]) <= _NARROW
     longest = _NARROW_BLOCK if narrow else min(longest, _WIDE_BLOCK)
     if rows <= 2 * longest:
-        return xla.inner(
+        return xla.maybe_transposed(
             plain, functools.partial(matmul, precision=precision), left, right
         )
     shard = rows // shards(left)

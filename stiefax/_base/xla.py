@@ -47,7 +47,7 @@ def _is_large_batch(matrices: Array) -> bool:
     return math.prod(matrices.shape[:-2]) >= _LARGE_BATCH
 
 
-def matmul(plain: Product, left: Array, right: Array) -> Array:
+def maybe_entrywise(plain: Product, left: Array, right: Array) -> Array:
     """`plain(left, right)`. A CPU multiplies many tiny matrices entry by entry."""
     (rows, depth), columns = left.shape[-2:], right.shape[-1]
 
@@ -59,7 +59,9 @@ def matmul(plain: Product, left: Array, right: Array) -> Array:
     return on_cpu(tiny and _is_large_batch(right), entrywise, plain, left, right)
 
 
-def inner(plain: Product, multiply: Product, left: Array, right: Array) -> Array:
+def maybe_transposed(
+    plain: Product, multiply: Product, left: Array, right: Array
+) -> Array:
     """`plain(left, right)`, which a CPU may compute as `multiply(left.mT, right)`."""
 
     def copied(left: Array, right: Array) -> Array:

@@ -11,6 +11,7 @@ from stiefax._base import gram, leaf_checks, linalg, trees, xla
 from stiefax._base.trees import PyTree
 from stiefax._leaves import leafwise, masks, parts
 from stiefax._leaves.masks import Mask
+from stiefax._optim import states
 from stiefax._step import orthogonalize, repair
 
 
@@ -47,7 +48,8 @@ def keep_orthonormal(mask: Mask = None) -> optax.GradientTransformationExtraArgs
         return resolved
 
     def init(params: PyTree) -> optax.EmptyState:
-        read(params)
+        points, _ = parts.split(params, read(params), parts.POINTS)
+        states.warn_if_off_manifold(leafwise.matrices(points), repair=True)
         return optax.EmptyState()
 
     def update(

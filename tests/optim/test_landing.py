@@ -50,7 +50,9 @@ def test_updates_of_low_rank_or_that_cancel_the_point(unit):
 def test_a_zero_update_is_left_alone_and_nan_stays_in_its_matrix():
     points, updates = 3 * oracle.point((3, 6, 2)), oracle.normal((3, 6, 2))
     updates[0], updates[1, 0, 0] = 0, np.nan
-    found, _ = KEEP.update(updates, KEEP.init(points), points)
+    with pytest.warns(UserWarning, match="starts off the manifold"):
+        state = KEEP.init(points)
+    found, _ = KEEP.update(updates, state, points)
     assert not found[0].any() and np.isnan(found[1]).all()
     assert_close(points[2] + found[2], oracle.polar(points[2] + updates[2]))
 
