@@ -43,7 +43,7 @@ _CPU_CHUNK_BYTES = 2**22
 # chunk adds about half of the time that `optax.adam` takes for a whole transformer.
 _MOST_CPU_CHUNKS = 8
 # The share of a whole chunk that padding may add to a stack, to save compiling another.
-# That slows a large tree's step by 3% at most. This is a judgement, and was not tuned.
+# That is 3% of a large tree for each stack. It is a judgement, and was not tuned.
 _PADDING = 1 / 8
 
 
