@@ -7,9 +7,10 @@ default arguments. pymanopt gets each factorisation in float64, from the random 
 with the solution's determinant.
 
 A result is right if its loss and its distance from the solution are within rounding,
-and it is less than half as far from the solution as the problem's planted saddle. In
-float32 a few such saddles lie within the solver's own allowance for rounding. A result
-that fails only that last test is then counted apart, as unresolved.
+and it is less than half as far from the solution as the problem's planted saddle. One
+that fails only the last test is false if the dtype could have told, as it has risen
+half-way to a saddle beyond the solver's allowance for rounding. Otherwise the problem
+is too stiff for the dtype, and the result is counted apart, as unresolved.
 """
 
 import collections
@@ -82,7 +83,8 @@ def judge(problem: Problem, leaves: Sequence[Any], dtype: str) -> dict[str, Any]
     is_right, is_unresolved = max(gap, distance) <= ROUNDINGS, False
     saddle = problem.stationary
     if is_right and saddle and problem.distance(leaves) >= problem.distance(saddle) / 2:
-        is_right, is_unresolved = False, gap_at(saddle) <= SOLVERS_ROUNDINGS
+        rise = gap_at(saddle)
+        is_right, is_unresolved = False, rise <= SOLVERS_ROUNDINGS or gap < rise / 2
     return {
         "gap": gap,
         "distance": distance,
