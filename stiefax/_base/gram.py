@@ -7,6 +7,7 @@ which is off the manifold.
 """
 
 import math
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -45,36 +46,42 @@ def error(matrix: Array) -> Array:
     """
     if matrix.shape[-2] <= _SHORT_SUM:
         return plain_error(matrix)
-    down, across = _dither(matrix)
-    dithered = matrix + down * across
-    along = sums.accurate_total(down * dithered, -2) - across / 2
-    added = linalg.adjoint(along) * across + linalg.adjoint(across) * along
+    dithered, added = matrix, []
+    for down, across in _dithers(matrix):
+        dithered += down * across
+        along = sums.accurate_total(down * dithered, -2) - across / 2
+        added.append(linalg.adjoint(along) * across + linalg.adjoint(across) * along)
     # On the diagonal a running sum nears 1, where each term would add a whole rounding.
     squares = sums.accurate_total(linalg.squared(dithered), -2).astype(matrix.dtype)
     # Two blocks can each hold half of such a run. A block's result has p×p entries, so
     # a very wide matrix needs longer ones.
     block = max(_LONGEST_RUN, matrix.shape[-1]) // 2
     product = inner(dithered, dithered, add=sums.in_any_order, longest=block)
-    return jnp.where(linalg.identity_like(matrix) != 0, squares - 1, product) - added
-
-
-def _dither(matrix: Array) -> tuple[Array, Array]:
-    """The real unit column u, and the row vᴴ, whose entries are about 1 at most."""
-    rows, columns = matrix.shape[-2:]
-    wanted = _DITHER_EPSILONS * linalg.epsilon(matrix) * rows * columns
-    length = min(wanted, _MOST_DITHER, columns) ** 0.5
-    down = _direction(rows)[:, None]
-    across = length * _direction(columns, jnp.iscomplexobj(matrix))[None, :]
-    return (
-        jax.lax.broadcast_to_rank(down.astype(matrix.dtype), matrix.ndim),
-        jax.lax.broadcast_to_rank(across.astype(matrix.dtype), matrix.ndim),
+    return jnp.where(linalg.identity_like(matrix) != 0, squares - 1, product) - sum(
+        added
     )
 
 
-def _direction(count: int, is_complex: bool = False) -> np.ndarray:
+def _dithers(matrix: Array) -> Iterator[list[Array]]:
+    """Each real unit column u, with its row vᴴ, whose entries are about 1 at most.
+
+    A complex matrix gets two. With one, the terms for two columns whose phases in v are
+    at right angles would have no real part, and so leave that sum undithered.
+    """
+    (rows, columns), is_complex = matrix.shape[-2:], jnp.iscomplexobj(matrix)
+    wanted = _DITHER_EPSILONS * linalg.epsilon(matrix) * rows * columns
+    length = (min(wanted, _MOST_DITHER, columns) / (1 + is_complex)) ** 0.5
+    for seed in range(1 + is_complex):
+        down = _direction(rows, seed)[:, None]
+        across = length * _direction(columns, seed, is_complex)[None, :]
+        both = down.astype(matrix.dtype), across.astype(matrix.dtype)
+        yield [jax.lax.broadcast_to_rank(each, matrix.ndim) for each in both]
+
+
+def _direction(count: int, seed: int, is_complex: bool = False) -> np.ndarray:
     """A fixed pseudo-random unit vector, whose magnitudes lie within a factor of 2."""
     # RandomState's stream is frozen, so results do not depend on NumPy's version.
-    magnitudes, turns = np.random.RandomState(0).uniform(size=(count, 2)).T
+    magnitudes, turns = np.random.RandomState(seed).uniform(size=(count, 2)).T
     phases = np.exp(2j * np.pi * turns) if is_complex else np.sign(turns - 0.5)
     return (1 + magnitudes) * phases / np.linalg.norm(1 + magnitudes)
 

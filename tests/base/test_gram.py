@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from benchmarks import worst_error
 from benchmarks.common import imitation
 from stiefax._base import gram
 from tests import oracle
@@ -34,3 +35,18 @@ def test_a_running_sum_does_not_lose_the_small_terms(shape):
             point = oracle.polar(np.eye(*shape) + weight).astype("float32")
             expected = oracle.wide(point).T @ oracle.wide(point) - np.eye(shape[1])
             assert np.linalg.norm(error(point) - expected, 2) <= 2.5e-6
+
+
+@pytest.mark.parametrize("phase", [1, 1j])
+@pytest.mark.optimized
+@pytest.mark.slow
+def test_both_parts_of_a_complex_sum_are_dithered(phase):
+    start = worst_error.start_of("butterfly", (2048, 256), is_complex=True)
+    start[:, 128:] *= phase
+    with imitation.accelerator("float32", ordered_sums=True):
+        for length in (0.005, 0.04, 0.2):
+            point = start + length * worst_error.gradient_of("equal", start)
+            point = oracle.wide(oracle.polar(point).astype("complex64"))
+            expected = oracle.adjoint(point) @ point - np.eye(256)
+            found = gram.error(point.astype("complex64"))
+            assert np.linalg.norm(found - expected, 2) <= 2.5e-6
