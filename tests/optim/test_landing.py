@@ -124,7 +124,8 @@ def test_a_half_precision_leaf_is_refused():
 def test_a_stage_after_constrain(stage, rate):
     held = stiefax.constrain(stiefax.cayley_adam(rate), FREE, "basis")
     path = pca.path(optax.chain(held, stage, stiefax.keep_orthonormal("basis")), 200)
-    assert pca.error(path) <= 5e-6 and pca.progress(pca.last(path)) > 0.9
+    # At a constant rate, the basis keeps moving around the minimum.
+    assert pca.error(path) <= 5e-6 and pca.progress(path) > 0.9
 
 
 class HalvingState(NamedTuple):
