@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser,
         ("--layers", 24, "of six matrices each"),
         ("--width", 256, "a multiple of four"),
-        ("--repeats", 2, "of which the fastest counts"),
+        ("--repeats", 1, "of which the fastest counts"),
     )
     arguments = parser.parse_args(argv)
     jax.config.update("jax_num_cpu_devices", DEVICES)
@@ -85,14 +85,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     }
     results = {}
     for name in ["transformer, auto"] if arguments.quick else models:
+        # Optax's Muon does not run on an explicit mesh.
+        names = [x for x in OPTIMIZERS if x != "optax_muon" or "explicit" not in name]
         rounds = [
-            [seconds(tx, models[name]) for tx in OPTIMIZERS.values()]
+            [seconds(OPTIMIZERS[x], models[name]) for x in names]
             for _ in range(repeats)
         ]
-        results[name] = dict(zip(OPTIMIZERS, np.min(rounds, 0).tolist(), strict=True))
+        results[name] = dict(zip(names, np.min(rounds, 0).tolist(), strict=True))
     report.print_table(
         ["seconds for", *OPTIMIZERS],
-        ([name, *times.values()] for name, times in results.items()),
+        ([name, *map(times.get, OPTIMIZERS)] for name, times in results.items()),
     )
     report.record(f"compilation_jax_{jax.__version__}", arguments, results)
 
