@@ -29,12 +29,13 @@ def matrix_leaf(path: str, leaf: Any, least_rank: int = 2) -> None:
         )
     else:
         return
-    flattened = " If optax.flatten made it, put that inside stiefax.on_manifold."
+    hint = ""
+    if not path and len(shape) == 1:
+        hint = " If optax.flatten made it, put that inside stiefax.on_manifold."
     raise ValueError(
         f"{trees.describe(path, leaf)}, {problem}. Leave it out with a mask, as in "
         "stiefax.constrain(stiefel, other, '*/kernel'), or make it such a matrix."
-        + flattened
-        * (not path and len(shape) == 1)
+        + hint
     )
 
 

@@ -158,11 +158,7 @@ def test_a_solution_opens_whole_from_every_storage(tmp_path):
         assert_close(copy, today, 0)
 
 
-@pytest.mark.slow
-def test_solutions_in_mid_solve_open_whole_and_resume():
-    folder = SAVED / "format_1_rotations"
-    blank = jax.tree.map(jax.numpy.zeros_like, solutions.in_mid_solve())
-    old = pickle.loads((folder / "solution.pickle").read_bytes())
+def assert_solutions_open_whole(folder, old, blank):
     chex.assert_trees_all_equal_shapes_and_dtypes(old, blank)
     for copy in (
         flax.serialization.from_bytes(
@@ -173,6 +169,14 @@ def test_solutions_in_mid_solve_open_whole_and_resume():
         ),
     ):
         chex.assert_trees_all_equal(jax.device_get(copy), old)
+
+
+@pytest.mark.slow
+def test_solutions_in_mid_solve_open_whole_and_resume():
+    folder = SAVED / "format_1_rotations"
+    blank = jax.tree.map(jax.numpy.zeros_like, solutions.in_mid_solve())
+    old = pickle.loads((folder / "solution.pickle").read_bytes())
+    assert_solutions_open_whole(folder, old, blank)
     for name, solution in old.items():
         assert solution.status == stiefax.Status.MAX_STEPS
         assert solution.steps == solutions.MID_SOLVE[name]
@@ -191,16 +195,7 @@ def test_solutions_in_each_stage_open_whole_and_resume():
     old = pickle.loads((folder / "solution.pickle").read_bytes())
     assert sorted(old) == [f"stage_{number}" for number in range(5)]
     blank = dict.fromkeys(old, solutions.solve_stiff(max_steps=0))
-    chex.assert_trees_all_equal_shapes_and_dtypes(old, blank)
-    for copy in (
-        flax.serialization.from_bytes(
-            blank, (folder / "solution.msgpack").read_bytes()
-        ),
-        orbax.checkpoint.StandardCheckpointer().restore(
-            folder / "solution_orbax", blank
-        ),
-    ):
-        chex.assert_trees_all_equal(jax.device_get(copy), old)
+    assert_solutions_open_whole(folder, old, blank)
     resumed = [solutions.solve_stiff(x.params, resume=x) for x in old.values()]
     for solution in resumed:
         assert_close(solution.value, solutions.STIFF_OPTIMUM, 1e-4)
